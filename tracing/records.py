@@ -12,21 +12,23 @@ FORMAT = 1
 EMPTY_HEAD = bytes(32)
 
 
-class _Record(msgspec.Struct, frozen=True, kw_only=True, tag_field="type", tag=str.lower):
+class _Record(msgspec.Struct, frozen=True, kw_only=True, tag_field="type"):
+    """Each kind's tag and field names are stored data. Its class name is not."""
+
     time: str = ""  # UTC by the operator's clock; nothing rests on it
 
 
-class Created(_Record, frozen=True):
+class Created(_Record, frozen=True, tag="created"):
     format: int
     registry: str
     total_budget: str
 
 
-class Enrolled(_Record, frozen=True):
+class Enrolled(_Record, frozen=True, tag="enrolled"):
     recipients: list[tuple[str, str | None]]  # name and public key
 
 
-class Revoked(_Record, frozen=True):
+class Revoked(_Record, frozen=True, tag="revoked"):
     name: str
 
 
@@ -38,7 +40,7 @@ class CarrierTerms(msgspec.Struct, frozen=True):
     arrays: str | None  # digest of what the carrier learnt from the base
 
 
-class Released(_Record, frozen=True):
+class Released(_Record, frozen=True, tag="released"):
     """Fixes, before any copy leaves, everything that a verdict on this release depends on."""
 
     name: str
@@ -55,20 +57,20 @@ class Released(_Record, frozen=True):
         return [self.base, *(carrier.arrays for carrier in self.carriers if carrier.arrays)]
 
 
-class Issued(_Record, frozen=True):
+class Issued(_Record, frozen=True, tag="issued"):
     """From here on, this recipient's row may be in the world."""
 
     release: str
     name: str
 
 
-class Copied(_Record, frozen=True):
+class Copied(_Record, frozen=True, tag="copied"):
     release: str
     name: str
     digest: str
 
 
-class Receipted(_Record, frozen=True):
+class Receipted(_Record, frozen=True, tag="receipted"):
     release: str
     name: str
     digest: str
@@ -76,7 +78,7 @@ class Receipted(_Record, frozen=True):
     proof: str  # its hash
 
 
-class Probed(_Record, frozen=True):
+class Probed(_Record, frozen=True, tag="probed"):
     release: str
     carrier: str
     count: int
@@ -89,7 +91,7 @@ class Observation(msgspec.Struct, frozen=True):
     answers: str
 
 
-class Charged(_Record, frozen=True):
+class Charged(_Record, frozen=True, tag="charged"):
     """One investigation. The finding is hidden, since evidence of another case shows this log."""
 
     case: str
@@ -99,7 +101,7 @@ class Charged(_Record, frozen=True):
     finding: str  # a commitment
 
 
-class Opened(_Record, frozen=True):
+class Opened(_Record, frozen=True, tag="opened"):
     """Evidence has disclosed this release's key."""
 
     release: str

@@ -1,7 +1,7 @@
 """The function carrier: a keyed change to a classifier's head, which its students inherit."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from typing import TypeAlias
@@ -63,7 +63,7 @@ def fit(
     probes, logits = inputs[doubtful_first], logits[doubtful_first]
     ends, blends = _boundary(observer, probes, logits)
     edge = _blend(probes, ends, blends)
-    arrays = {field.name: getattr(changes, field.name) for field in fields(changes)}
+    arrays = changes.arrays()
     arrays |= {"probes": probes, "edge.ends": ends, "edge.blends": blends}
     arrays |= observer.panel(changes, probes, TOP_CLASSES).arrays("panel")
     if len(edge):
@@ -111,7 +111,7 @@ class FunctionCarrier:
 
     @cached_property
     def _changes(self) -> Changes:
-        return Changes(*(self._arrays[field.name] for field in fields(Changes)))
+        return Changes.stored(self._arrays)
 
     @cached_property
     def _design(self) -> Array:

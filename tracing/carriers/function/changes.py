@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tracing.carriers.directions import keyed_directions
-from zkcred.arrays import Array
+from zkcred.arrays import Array, Model
 
 TOP_CLASSES = 10  # of each input: the others have next to no weight in any student's loss
 
+_STORED_NAMES = ("classes", "axes", "centre", "mixing")
 _TEMPERATURE = 2.0
 _DECAY = 0.25
 _MOST_CLASS_AXES = 32
@@ -25,6 +26,14 @@ class Changes:
     axes: Array  # (features, feature axes), orthogonal
     centre: Array  # zero if the head has no bias to hold it
     mixing: Array  # (class axes, feature axes, positions)
+
+    @classmethod
+    def stored(cls, arrays: Model) -> "Changes":
+        return cls(*(arrays[name] for name in _STORED_NAMES))
+
+    def arrays(self) -> dict[str, Array]:
+        parts = self.classes, self.axes, self.centre, self.mixing
+        return dict(zip(_STORED_NAMES, parts, strict=True))
 
     @property
     def length(self) -> int:

@@ -1,12 +1,13 @@
 """What the base answers to its probes, and the regression that finds a row in other answers."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 
 from tracing.carriers.function.changes import Changes, fisher_weighted, softmax, top_classes
 from zkcred.arrays import Array, Model
 
+_STORED_NAMES = ("classes", "logits", "coordinates")
 _TEMPERATURE = 1.25  # low suits the weakest students: those taught at T = 1, or by labels
 _RIDGE = 1.0
 _TRUSTED = 2.0  # times the median distance from the base
@@ -31,10 +32,11 @@ class Panel:
 
     @classmethod
     def stored(cls, arrays: Model, prefix: str, count: int) -> "Panel":
-        return cls(*(arrays[f"{prefix}.{field.name}"][:count] for field in fields(cls)))
+        return cls(*(arrays[f"{prefix}.{name}"][:count] for name in _STORED_NAMES))
 
     def arrays(self, prefix: str) -> dict[str, Array]:
-        return {f"{prefix}.{field.name}": getattr(self, field.name) for field in fields(self)}
+        parts = self.classes, self.logits, self.coordinates
+        return {f"{prefix}.{name}": part for name, part in zip(_STORED_NAMES, parts, strict=True)}
 
 
 def trust(panel: Panel, answers: Array) -> Array:
