@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ml_adapters.extras import require
 from tracing import Federation, Registry
+from tracing.extras import require
 from tracing.federation import Delivery
 from zkcred.arrays import Model
 from zkcred.errors import MalformedInput

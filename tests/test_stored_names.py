@@ -7,7 +7,7 @@ import pytest
 
 from tests.ml_adapters.pytorch import blobs
 from tracing import records
-from tracing.finding import Finding
+from tracing.records.finding import Finding
 
 RECORDS = {
     "created": "format registry total_budget",

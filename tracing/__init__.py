@@ -6,13 +6,13 @@ from zkcred.lazy import lazy_export
 
 if TYPE_CHECKING:
     from tracing.federation import Federation
-    from tracing.finding import Finding, Verdict
     from tracing.formats import open_model, write_model
-    from tracing.judgement import Judgement, judge
-    from tracing.receipts import Receipt
+    from tracing.judgement.replay import Judgement, judge
+    from tracing.records.finding import Finding, Verdict
+    from tracing.records.receipts import Receipt
+    from tracing.records.suspects import Answers
     from tracing.registry.registry import Registry
     from tracing.registry.release import Release
-    from tracing.suspects import Answers
 
 __all__ = [
     "Answers",
@@ -29,15 +29,15 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Answers": "suspects",
+    "Answers": "records.suspects",
     "Federation": "federation",
-    "Finding": "finding",
-    "Judgement": "judgement",
-    "Receipt": "receipts",
+    "Finding": "records.finding",
+    "Judgement": "judgement.replay",
+    "Receipt": "records.receipts",
     "Registry": "registry.registry",
     "Release": "registry.release",
-    "Verdict": "finding",
-    "judge": "judgement",
+    "Verdict": "records.finding",
+    "judge": "judgement.replay",
     "open_model": "formats",
     "write_model": "formats",
 }

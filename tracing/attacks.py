@@ -14,8 +14,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tracing.dtypes import is_float
-from tracing.formats import DescribedModel, describe
+from tracing.models import DescribedModel, describe, is_float
 from zkcred.arrays import Array, Model
 
 Leak: TypeAlias = Callable[[Sequence[Model]], Model]

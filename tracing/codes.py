@@ -13,10 +13,11 @@ import numpy as np
 from Crypto.Cipher import AES
 from numpy.typing import NDArray
 
-from tracing.keys import derive, keystream
+from tracing.derivation import derive, keystream
 from zkcred.errors import MalformedInput
 
 BIAS_UNIT = 1 << 16  # every bias is a whole multiple of 1 / BIAS_UNIT
+MAX_CAPACITY = 1_000_000_000
 MAX_COLLUDERS = 64
 MAX_LENGTH = 1 << 20
 
@@ -79,6 +80,11 @@ def require_count(what: str, value: int, most: int) -> None:
     """Refuse anything but a whole number from 1 to `most`."""
     if type(value) is not int or not 1 <= value <= most:
         raise MalformedInput(f"{what} must be a whole number from 1 to {most:,}, not {value!r}")
+
+
+def require_capacity(capacity: int) -> None:
+    """Refuse an absurd number of recipients."""
+    require_count("the number of recipients", capacity, MAX_CAPACITY)
 
 
 def default_scheme(length: int, colluders: int) -> Scheme:

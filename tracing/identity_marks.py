@@ -12,8 +12,8 @@ import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
-from tracing.formats import describe
-from tracing.keys import keystream
+from tracing.derivation import keystream
+from tracing.models import describe
 from zkcred import PublicKey, SecretKey, digest, identity
 from zkcred.arrays import Array, Model, ModelLike, as_model
 from zkcred.errors import MalformedInput, UnsupportedModel

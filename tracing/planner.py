@@ -9,20 +9,15 @@ from tracing.codes import (
     Scheme,
     default_scheme,
     paper_scheme,
+    require_capacity,
     require_count,
 )
 from zkcred.errors import MalformedInput
 
-MAX_CAPACITY = 1_000_000_000
 DEFAULT_NOISE = 0.04
 MAX_NOISE = 0.4
 
 _STEP = 256
-
-
-def require_capacity(capacity: int) -> None:
-    """Refuse an absurd number of recipients."""
-    require_count("the number of recipients", capacity, MAX_CAPACITY)
 
 
 def plan_scheme(

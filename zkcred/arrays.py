@@ -70,7 +70,7 @@ def as_model(state: ModelLike) -> Model:
     if not isinstance(state, Mapping):
         raise MalformedInput(
             f"a model is a mapping of names to arrays, not a {type(state).__name__}; "
-            "pass module.state_dict(), or open a file with ml_adapters.open_model(path)"
+            "pass module.state_dict(), or open a file with tracing.open_model(path)"
         )
     mapping = state
     for name in mapping:

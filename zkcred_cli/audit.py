@@ -48,8 +48,7 @@ def audit(
 
     The registry is only read, and no budget is spent.
     """
-    from ml_adapters import open_model
-    from tracing import Registry
+    from tracing import Registry, open_model
     from tracing.audit import audit_model, audit_release, plot
 
     if picture:

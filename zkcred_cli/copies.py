@@ -4,12 +4,11 @@ from pathlib import Path
 
 import click
 
-from ml_adapters import open_model, write_model
-from tracing import Registry, Release
+from tracing import Registry, Release, open_model
 from tracing.formats import Limits
 from tracing.planner import plan_paper_scheme
 from tracing.progress import shown, track
-from tracing.roster import file_stem
+from tracing.registry.roster import file_stem
 from zkcred.errors import MalformedInput
 from zkcred.outputs import require_free
 from zkcred_cli.options import force_option, limit_options, registry_argument
@@ -95,7 +94,7 @@ def issue(
     targets = _everyone(registry, source, output, force) if to is None else {to: output}
     with shown():
         for name, path in track(targets.items(), "Issuing"):
-            source.save(name, path, overwrite=force, write=write_model)
+            source.save(name, path, overwrite=force)
     whom = f"{len(targets):,} recipient{'s' * (len(targets) != 1)}" if to is None else to
     click.echo(f"Issued {source.name} to {whom}: {output}")
 

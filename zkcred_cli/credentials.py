@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 import zkcred
-from ml_adapters.formats import open_model
+from tracing import open_model
 from tracing.formats import Limits
 from zkcred.outputs import require_free, write_bytes
 from zkcred_cli.options import force_option, limit_options

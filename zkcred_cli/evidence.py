@@ -41,14 +41,14 @@ def evidence(folder: Path, case: str, output: Path, force: bool) -> None:
 @limit_options
 def judge(file: Path, suspect: Path | None, head: str, as_json: bool, limits: Limits) -> None:
     """Replay the evidence in FILE, without the registry."""
-    from ml_adapters import open_model
-    from tracing.judgement import answers_needed
+    from tracing import open_model
+    from tracing.judgement.replay import answers_needed
 
     with shown():
         if suspect is None:
             ruling = tracing.judge(file, head=head, limits=limits)
         elif count := answers_needed(file, head=head, limits=limits):
-            from tracing.answers import read_answers
+            from tracing.formats.answers import read_answers
 
             answers = read_answers(suspect, count)
             ruling = tracing.judge(file, head=head, answers=answers, limits=limits)

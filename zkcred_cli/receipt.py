@@ -6,9 +6,9 @@ import click
 
 import tracing
 import zkcred
-from ml_adapters import open_model
+from tracing import open_model
 from tracing.formats import Limits
-from tracing.receipts import MAX_BYTES, parse_head
+from tracing.records.receipts import MAX_BYTES, parse_head
 from zkcred.outputs import require_free, write_bytes
 from zkcred_cli.credentials import load_secret_key
 from zkcred_cli.options import force_option, limit_options, registry_argument

@@ -8,7 +8,7 @@ import msgspec
 import zkcred
 from tracing import Registry
 from tracing.budget import DEFAULT_TOTAL
-from tracing.roster import read_roster
+from tracing.registry.roster import read_roster
 from zkcred_cli.options import json_option, registry_argument
 
 

@@ -7,12 +7,12 @@ import msgspec
 import numpy as np
 
 import ml_adapters
-from tracing import Answers, Finding, Registry
+from tracing import Answers, Finding, Registry, open_model
 from tracing.budget import DEFAULT_BUDGET, parse_budget
-from tracing.finding import Reading
 from tracing.formats import Limits
 from tracing.formats.detection import detect
 from tracing.progress import shown
+from tracing.records.finding import Reading
 from zkcred.errors import MalformedInput
 from zkcred.outputs import require_free, staged, write_bytes
 from zkcred_cli.options import force_option, json_option, limit_options, registry_argument
@@ -61,7 +61,7 @@ def trace(
         if suspect is None:
             finding = registry.trace(answers=observed, budget=level)
         else:
-            with ml_adapters.open_model(suspect, limits=limits, suspect=True) as weights:
+            with open_model(suspect, limits=limits, suspect=True) as weights:
                 if skipped := weights.skipped:
                     click.echo(f"Skipped {len(skipped):,}, such as {skipped[0]}", err=True)
                 if suspect.is_file() and detect(suspect, limits) == "onnx":
@@ -73,7 +73,7 @@ def trace(
 
 
 def _read_answers(asked: Path, answers: Path) -> Answers:
-    from tracing.answers import read_answers
+    from tracing.formats.answers import read_answers
 
     try:
         inputs = np.lib.format.open_memmap(asked, "r")

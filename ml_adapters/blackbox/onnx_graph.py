@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ml_adapters.extras import require
 from tracing import progress
+from tracing.extras import require
 from zkcred.arrays import Array
 from zkcred.errors import UnsupportedModel
 from zkcred.outputs import PathLike

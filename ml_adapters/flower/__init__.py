@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ml_adapters.extras import require
+from tracing.extras import require
 from zkcred.lazy import lazy_export
 
 if TYPE_CHECKING:

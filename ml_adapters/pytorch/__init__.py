@@ -1,6 +1,6 @@
 """Carriers for live PyTorch modules: marks that survive distillation and show through an API."""
 
-from ml_adapters.extras import require
+from tracing.extras import require
 
 require("torch", "torch", "marking a PyTorch module")
 

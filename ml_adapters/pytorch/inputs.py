@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, Dataset
 from ml_adapters.pytorch.classifier import Classifier
 from ml_adapters.pytorch.training import Workbench
 from tracing.carriers.directions import keyed_order
-from tracing.dtypes import is_float
-from tracing.keys import KEY_BYTES
+from tracing.derivation import KEY_BYTES
+from tracing.models import is_float
 from zkcred.arrays import Array, as_array
 from zkcred.errors import MalformedInput
 

@@ -9,8 +9,8 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from ml_adapters.pytorch.carriers.trained import STEPS, mark_of, train_marks
 from ml_adapters.pytorch.classifier import Classifier
-from ml_adapters.pytorch.trained import STEPS, mark_of, train_marks
 from ml_adapters.pytorch.training import Device, workbench
 from tracing import Release
 from tracing.carriers.interface import Row

@@ -7,10 +7,10 @@ from typing import Any
 from torch import nn
 
 from ml_adapters.pytorch import attacks
+from ml_adapters.pytorch.carriers.trained import norm_layers
+from ml_adapters.pytorch.carriers.trainer import Trainer
 from ml_adapters.pytorch.inputs import Examples, meet
 from ml_adapters.pytorch.students import reinitialised
-from ml_adapters.pytorch.trained import norm_layers
-from ml_adapters.pytorch.trainer import Trainer
 from ml_adapters.pytorch.training import Device, workbench
 from tracing import Registry
 from tracing.attacks import Attack, alone, average

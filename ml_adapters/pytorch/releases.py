@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from ml_adapters.formats import write_model
+from ml_adapters.pytorch.carriers.plans import Planner, Request
+from ml_adapters.pytorch.carriers.trainer import Trainer, trained_kinds
 from ml_adapters.pytorch.inputs import meet
-from ml_adapters.pytorch.plans import Planner, Request
 from ml_adapters.pytorch.suspects import answers_on
-from ml_adapters.pytorch.trainer import Trainer, trained_kinds
 from ml_adapters.pytorch.training import Device, as_tensor, workbench
 from tracing import Registry, Release
 from tracing.carriers.interface import Embedder
@@ -114,9 +113,7 @@ class ModuleRelease:
     def save(self, name: str, path: PathLike, *, overwrite: bool = False) -> bytes:
         """Write `name`'s copy as .safetensors, .pt or .npz, and return its digest."""
         with self._embedders(name) as embedders:
-            return self.stored.save(
-                name, path, overwrite=overwrite, write=write_model, embedders=embedders
-            )
+            return self.stored.save(name, path, overwrite=overwrite, embedders=embedders)
 
     @contextmanager
     def _embedders(self, name: str) -> Iterator[dict[str, Embedder]]:

@@ -5,11 +5,11 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from benchmarks.baselines import DeepMarks, Duw, FedIPR, FedTracker, FedZKP, Waffle
-from benchmarks.data import Dataset, Split
-from benchmarks.federated import Schedule
 from benchmarks.harness import Settings
-from benchmarks.study import Method, Scale, Study, verdict
+from benchmarks.support.baselines import DeepMarks, Duw, FedIPR, FedTracker, FedZKP, Waffle
+from benchmarks.support.data import Dataset, Split
+from benchmarks.support.federated import Schedule
+from benchmarks.support.study import Method, Scale, Study, verdict
 from tracing.attacks import average
 
 CLIENTS = 3

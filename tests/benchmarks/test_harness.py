@@ -4,6 +4,7 @@ import struct
 import subprocess
 import sys
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,9 @@ import pytest
 from click.testing import CliRunner
 from scipy import stats
 
-from benchmarks import data, harness
+from benchmarks import harness
 from benchmarks.harness import Experiment, Plot, Settings, Table
+from benchmarks.support import data
 from zkcred.errors import MalformedInput
 
 
@@ -58,7 +60,9 @@ def test_a_run_writes_markdown_a_plot_and_json_that_names_the_machine(tmp_path):
 def test_parallel_cells_run_in_other_processes_and_outlive_a_failing_one(tmp_path):
     package = tmp_path / "benchmarks"
     package.mkdir()
-    (package / "__init__.py").write_text(f"__path__.append({str(Path(harness.__file__).parent)!r})")
+    (package / "__init__.py").write_text(
+        f"__path__.append({str(Path(harness.__file__).parents[1])!r})"
+    )
     (package / "inverse.py").write_text(
         "from benchmarks.harness import *\n"
         "from multiprocessing import parent_process\n"
@@ -81,6 +85,15 @@ def test_the_list_holds_experiments_and_no_helper_module():
     assert "tramark" in listed
     assert "networks" not in listed
     assert "see --list" in CliRunner().invoke(harness.command, ["networks"]).output
+
+
+def test_every_benchmark_imports_and_names_its_cells(tmp_path):
+    files = sorted(Path(harness.__file__).parents[1].glob("*/[!_]*.py"))
+    assert len({file.stem for file in files}) == len(files) > len(harness.discover()) > 30
+    for file in files:
+        module = import_module(f"benchmarks.{file.stem}")
+        if file.stem in harness.discover():
+            assert module.EXPERIMENT.cells(Settings(folder=tmp_path))
 
 
 def test_timed_calls_are_interleaved():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import symmetries
+from benchmarks.support import symmetries
 from tests.tracing.alignment import networks
 from tests.tracing.alignment.networks import KINDS, TRANSFORMERS, weights
 

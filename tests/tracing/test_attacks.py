@@ -6,7 +6,7 @@ import pytest
 
 import zkcred
 from tracing import attacks
-from tracing.formats import DescribedModel, describe
+from tracing.models import DescribedModel, describe
 
 
 def model(seed=0, dtype="float32"):

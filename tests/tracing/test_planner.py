@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tracing.codes import paper_scheme
+from tracing.forecast.simulation import ATTACKS, colluders_named
 from tracing.planner import paper_estimate, plan_paper_scheme, plan_scheme
-from tracing.simulation import ATTACKS, colluders_named
 from zkcred.errors import MalformedInput
 
 

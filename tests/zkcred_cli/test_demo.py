@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from ml_adapters import demo
 from tests.registries import small_model, snapshot
+from zkcred_cli.demo import story as demo
 from zkcred_cli.main import main
 
 CAUGHT = "Named: 3 of the 3 colluders, and 0 of the other stations."

@@ -11,7 +11,7 @@ import numpy as np
 from blake3 import blake3
 
 from tracing.alignment.tensors import Floats, Shape, Tensors, finite, squeezed, unit
-from tracing.keys import keystream
+from tracing.derivation import keystream
 from zkcred.arrays import Array
 
 SAMPLES = 256

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tracing.formats import DescribedModel
+from tracing.models import DescribedModel
 from zkcred.arrays import Array, Model
 from zkcred.errors import MalformedInput
 

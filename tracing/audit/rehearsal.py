@@ -11,19 +11,18 @@ from typing import TypeAlias
 import numpy as np
 
 from tracing import records
-from tracing.accusation import accuse, standard_scores
 from tracing.attacks import Attack, data_free, severe
 from tracing.audit.outcomes import Audit, Outcome
 from tracing.budget import DEFAULT_BUDGET, parse_budget
 from tracing.carriers.catalogue import spread_plan
 from tracing.carriers.interface import Carrier, Embedder, Readout
-from tracing.dtypes import is_float
-from tracing.formats import describe
-from tracing.keyed_release import KeyedRelease, carrier_key
-from tracing.keys import KEY_BYTES
+from tracing.certificates.accusation import accuse, standard_scores
+from tracing.derivation import KEY_BYTES
+from tracing.models import describe, is_float
 from tracing.planner import plan_scheme
 from tracing.progress import track
-from tracing.standing import shares
+from tracing.records.keyed_release import KeyedRelease, carrier_key
+from tracing.records.standing import shares
 from zkcred.arrays import Model, ModelLike, as_model
 from zkcred.errors import MalformedInput, UnsupportedModel
 

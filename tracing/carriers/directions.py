@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tracing.keys import derive, keystream
+from tracing.derivation import derive, keystream
 
 
 def keyed_order(key: bytes, size: int) -> NDArray[np.intp]:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from tracing.bounds import stability
+from tracing.carriers import margin_bounds
 from tracing.carriers.interface import Context, Coverage, Embedding, Fitted, Readout, Row
 from tracing.carriers.probing import Probing, agreement, as_rows, needs_training
 from tracing.codes import Code
-from tracing.keys import derive, keystream
+from tracing.derivation import derive, keystream
 from zkcred.arrays import Array, Model
 
 STRENGTH = 0.5
@@ -113,12 +113,12 @@ class FeatureCarrier:
         spreads = code.biases * (1 - code.biases)
         score = np.sign(margins) @ ((row - code.biases) / np.sqrt(spreads))
         changed = min(
-            stability.changed_bits(margins, float(np.mean(residuals**2)), margin)
+            margin_bounds.changed_bits(margins, float(np.mean(residuals**2)), margin)
             for margin in self.settings.margin * np.linspace(0.1, 1, 10)
         )
         scores = (
-            score - stability.score_drop(row, code.biases, changed),
-            score - stability.measured_drop(row, code.biases, margins, residuals),
+            score - margin_bounds.score_drop(row, code.biases, changed),
+            score - margin_bounds.measured_drop(row, code.biases, margins, residuals),
             np.sqrt(np.sum(1 / spreads) * -np.log(level) / 2),
         )
         return MarginCertificate(*(float(each / np.sqrt(len(row))) for each in scores))

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import msgspec
 import numpy as np
 
-from tracing.formats import DescribedModel, describe
+from tracing.models import DescribedModel, describe
 from zkcred.arrays import Array, Model
 from zkcred.errors import MalformedInput, UnsupportedModel
 

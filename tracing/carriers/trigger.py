@@ -7,7 +7,7 @@ import numpy as np
 
 from tracing.carriers.interface import Context, Coverage, Embedding, Fitted, Readout, Row
 from tracing.carriers.probing import Probing, as_labels, as_logits, needs_training
-from tracing.keys import derive, keystream
+from tracing.derivation import derive, keystream
 from zkcred.arrays import Array, Model
 from zkcred.errors import UnsupportedModel
 

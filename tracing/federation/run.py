@@ -18,7 +18,7 @@ from tracing.federation.tensors import conformed, moved
 from tracing.planner import plan_scheme
 from tracing.registry.registry import Registry
 from tracing.registry.release import Release
-from tracing.roster import clean_name, name_key
+from tracing.registry.roster import clean_name, name_key
 from zkcred.arrays import Array, Model, ModelLike, as_model
 from zkcred.errors import MalformedInput
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tracing.carriers.spread.floats import widen
-from tracing.dtypes import is_float
+from tracing.models import is_float
 from zkcred.arrays import Array, Model, ModelLike, as_model
 from zkcred.errors import MalformedInput
 

@@ -12,7 +12,8 @@ import numpy as np
 from tracing.formats.layout import Layout
 from tracing.formats.limits import Limits
 from tracing.formats.mapped_file import MappedFile
-from tracing.formats.model_file import ModelFile, TensorSpec
+from tracing.formats.model_file import ModelFile
+from tracing.models import TensorSpec
 from zkcred.arrays import Array
 from zkcred.errors import MalformedInput, ZkcredError
 

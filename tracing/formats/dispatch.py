@@ -12,7 +12,8 @@ from tracing.formats.detection import detect
 from tracing.formats.folder import open_folder, write_folder
 from tracing.formats.layout import Format, Layout
 from tracing.formats.limits import DEFAULT_LIMITS, Limits
-from tracing.formats.model_file import DescribedModel, ModelFile, TensorSpec, describe, layout_specs
+from tracing.formats.model_file import ModelFile, layout_specs
+from tracing.models import DescribedModel, TensorSpec, describe
 from zkcred.arrays import Array, Model, ModelLike, as_model
 from zkcred.errors import MalformedInput, UnsupportedModel
 from zkcred.outputs import PathLike
@@ -79,17 +80,9 @@ class Formats:
                 f"{path} is in {_TITLES[kind]} format, which can only be traced; "
                 "give the checkpoint that it was exported from"
             )
-        if kind not in self.readers:
-            raise UnsupportedModel(
-                f"{path} is in {_TITLES[kind]} format; open it with ml_adapters.open_model"
-            )
         return open_file(resolve_name(self.readers[kind]), path, limits, suspect)
 
     def _write(self, model: Model, layout: Layout, path: Path) -> None:
-        if layout.format not in self.writers:
-            raise UnsupportedModel(
-                f"{path.name} would be in PyTorch format; write it with ml_adapters.write_model"
-            )
         resolve_name(self.writers[layout.format])(model, layout, path)
 
 
@@ -131,9 +124,13 @@ CORE = Formats(
     readers={
         "safetensors": "tracing.formats.safetensors_file:read_safetensors",
         "npz": "tracing.formats.npz_file:read_npz",
+        "torch": "tracing.formats.torch.reader:read_torch",
+        "onnx": "tracing.formats.onnx.reader:read_onnx",
+        "gguf": "tracing.formats.gguf_file:read_gguf",
     },
     writers={
         "safetensors": "tracing.formats.safetensors_file:write_safetensors",
         "npz": "tracing.formats.npz_file:write_npz",
+        "torch": "tracing.formats.torch.writer:write_torch",
     },
 )

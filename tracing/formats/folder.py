@@ -11,13 +11,8 @@ from tracing.formats.contents import encodable, no_layout
 from tracing.formats.detection import NotAModel
 from tracing.formats.layout import Layout, Shard
 from tracing.formats.limits import Limits, OverLimit
-from tracing.formats.model_file import (
-    DescribedModel,
-    ModelFile,
-    TensorSpec,
-    layout_specs,
-    stored_specs,
-)
+from tracing.formats.model_file import ModelFile, layout_specs, stored_specs
+from tracing.models import DescribedModel, TensorSpec
 from zkcred.arrays import Array, Model
 from zkcred.errors import MalformedInput, ZkcredError
 

@@ -1,5 +1,6 @@
 """How much a model file may ask of its reader. The defaults lie above any real model's needs."""
 
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,3 +42,4 @@ class Limits:
 
 
 DEFAULT_LIMITS = Limits()
+OWN_FILE = Limits(sys.maxsize, sys.maxsize, sys.maxsize)  # it passed the user's limits on entry

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tracing.formats.model_file import TensorSpec
+from tracing.models import TensorSpec
 from zkcred.arrays import Array
 from zkcred.errors import MalformedInput
 

@@ -1,37 +1,16 @@
-"""An open model file, and how to learn a model's shapes without reading its data."""
+"""An open model file, and its tensors as a layout stores them."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import cache, cached_property
-from typing import Any, NamedTuple, Self
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 
 from tracing.formats.layout import Layout
-from zkcred.arrays import Array, LazyModel, Model
+from tracing.models import DescribedModel, TensorSpec, dtype_name, dtype_named
+from zkcred.arrays import Array
 from zkcred.errors import MalformedInput
-
-
-class TensorSpec(NamedTuple):
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
-
-
-class DescribedModel(LazyModel):
-    """A lazy model that knows each tensor's dtype and shape beforehand."""
-
-    def __init__(self, specs: Mapping[str, TensorSpec], fetch: Callable[[str], Array]) -> None:
-        super().__init__(specs, fetch)
-        self.specs = specs
 
 
 class ModelFile(DescribedModel):
@@ -71,26 +50,6 @@ class ModelFile(DescribedModel):
 
 def _refuse_closed(name: str) -> Array:
     raise MalformedInput(f"cannot read {name!r} from a closed model file; read it inside `with`")
-
-
-def describe(model: Model) -> Mapping[str, TensorSpec]:
-    """Give each tensor's dtype and shape, fetching the tensors only if there is no other way."""
-    if isinstance(model, DescribedModel):
-        return model.specs
-    return {name: TensorSpec(array.dtype, array.shape) for name, array in model.items()}
-
-
-@cache
-def dtype_named(name: str) -> np.dtype[Any]:
-    if name.startswith(("bfloat", "float8")):
-        import ml_dtypes  # noqa: F401  (slow to import; teaches NumPy these names)
-    return np.dtype(name)
-
-
-@cache
-def dtype_name(dtype: np.dtype[Any]) -> str:
-    """NumPy works the name out anew each time, which shows over thousands of tensors."""
-    return dtype.name
 
 
 def stored_specs(specs: Mapping[str, TensorSpec]) -> dict[str, tuple[str, tuple[int, ...]]]:

@@ -12,7 +12,8 @@ from numpy.lib import format as npy
 from tracing.formats.archive import new_member, open_archive, opened_member, read_member
 from tracing.formats.contents import DAMAGE, Contents, damaged
 from tracing.formats.layout import Layout
-from tracing.formats.model_file import TensorSpec, dtype_named, stored_specs
+from tracing.formats.model_file import stored_specs
+from tracing.models import TensorSpec, dtype_named
 from zkcred.arrays import Array, Model
 from zkcred.errors import UnsupportedModel
 

@@ -16,15 +16,9 @@ from tracing.formats.contents import DAMAGE, Contents
 from tracing.formats.layout import Layout
 from tracing.formats.limits import Limits
 from tracing.formats.mapped_file import MappedFile, truncated
-from tracing.formats.model_file import (
-    DescribedModel,
-    TensorSpec,
-    dtype_name,
-    dtype_named,
-    raw_bytes,
-    stored_specs,
-)
+from tracing.formats.model_file import raw_bytes, stored_specs
 from tracing.formats.overlapped import overlapped_writes
+from tracing.models import DescribedModel, TensorSpec, dtype_name, dtype_named
 from zkcred.arrays import Model
 from zkcred.errors import MalformedInput, UnsupportedModel
 

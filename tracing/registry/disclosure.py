@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from tracing import evidence, records
+from tracing import records
+from tracing.records import evidence
 from tracing.registry.status import stored_finding
 from tracing.registry.store import Store
 from zkcred.errors import MalformedInput

@@ -9,16 +9,25 @@ import msgspec
 import numpy as np
 
 from tracing import records
-from tracing.accusation import accuse, innocent_histogram
 from tracing.budget import format_budget
+from tracing.certificates.accusation import accuse, innocent_histogram
 from tracing.codes import Slots
-from tracing.finding import Accused, Curve, Finding, Lead, Named, Reading, Threshold, verdict_for
+from tracing.records.finding import (
+    Accused,
+    Curve,
+    Finding,
+    Lead,
+    Named,
+    Reading,
+    Threshold,
+    verdict_for,
+)
+from tracing.records.standing import shares
+from tracing.records.suspects import Answers
 from tracing.registry.log import Log
 from tracing.registry.looks import Look, look_at
 from tracing.registry.release import Release
 from tracing.registry.store import Store
-from tracing.standing import shares
-from tracing.suspects import Answers
 from zkcred.arrays import Model
 from zkcred.errors import BudgetSpent, MalformedInput, UnsupportedModel
 from zkcred.model_digest import digest

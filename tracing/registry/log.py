@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from tracing import records
 from tracing.records import Record
-from tracing.roster import clean_name, name_key
-from tracing.standing import why_uncertified
+from tracing.records.standing import why_uncertified
+from tracing.registry.roster import clean_name, name_key
 from zkcred.errors import MalformedInput
 
 _APPLICATION_ID = int.from_bytes(b"zkcr")

@@ -6,9 +6,9 @@ from typing import cast
 
 from tracing import records
 from tracing.carriers.interface import ProbedCarrier, Readout
+from tracing.records.suspects import Answers, answers_model, probes_digest
 from tracing.registry.release import Release
 from tracing.registry.store import Store
-from tracing.suspects import Answers, answers_model, probes_digest
 from zkcred.arrays import Model
 from zkcred.errors import MalformedInput
 from zkcred.model_digest import digest

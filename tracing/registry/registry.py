@@ -8,18 +8,18 @@ from tracing import records
 from tracing.budget import DEFAULT_BUDGET, DEFAULT_TOTAL, BudgetLike, format_budget, parse_budget
 from tracing.carriers.catalogue import spread_plan
 from tracing.carriers.interface import Plan, ProbedCarrier
-from tracing.codes import Scheme
-from tracing.finding import Finding
+from tracing.codes import Scheme, require_capacity
 from tracing.formats import Layout, ModelFile
-from tracing.planner import plan_scheme, require_capacity
-from tracing.receipts import Receipt
+from tracing.planner import plan_scheme
+from tracing.records.finding import Finding
+from tracing.records.receipts import Receipt
+from tracing.records.suspects import Answers, probes_digest, suspect_model
 from tracing.registry import status
 from tracing.registry.log import Recipient
 from tracing.registry.release import Release
 from tracing.registry.releasing import certifying, make_release, marks_in
+from tracing.registry.roster import clean_name, name_key
 from tracing.registry.store import Store
-from tracing.roster import clean_name, name_key
-from tracing.suspects import Answers, probes_digest, suspect_model
 from zkcred.arrays import Array, ModelLike, as_model
 from zkcred.errors import MalformedInput, UnsupportedModel
 from zkcred.outputs import PathLike
@@ -270,7 +270,7 @@ class Registry:
 
     def report(self, case: str) -> str:
         """One self-contained HTML page on a case."""
-        from tracing.report import render
+        from tracing.registry.report import render
 
         return render(self.finding(case), self.status())
 

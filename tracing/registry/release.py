@@ -13,7 +13,7 @@ from tracing.budget import DEFAULT_BUDGET, parse_budget
 from tracing.carriers.interface import Embedder, Embedding, Values
 from tracing.codes import Code
 from tracing.formats import Layout, layout_for, write_model
-from tracing.keyed_release import KeyedRelease
+from tracing.records.keyed_release import KeyedRelease
 from tracing.registry.log import Log, Recipient
 from tracing.registry.store import Store, digesting
 from zkcred.arrays import Array, Model
@@ -71,10 +71,7 @@ class Release(KeyedRelease):
         write: Writer = write_model,
         embedders: Mapping[str, Embedder] = _NONE,
     ) -> bytes:
-        """Stream `name`'s copy to `path` in the base's format, and return the copy's digest.
-
-        A PyTorch checkpoint needs `write=ml_adapters.write_model`.
-        """
+        """Stream `name`'s copy to `path` in the base's format, and return the copy's digest."""
         recipient = self.admit(name)
         self._store.require_outside(path)
         layout_for(path, self.layout)  # refuses a wrong suffix before anything is recorded
@@ -128,7 +125,7 @@ class Release(KeyedRelease):
         """Whether a readout has every bit of the row, or else enough of them to be certified."""
         if np.array_equal(np.sign(values), 2.0 * code.row(slot) - 1):
             return True
-        from tracing.accusation import accuse
+        from tracing.certificates.accusation import accuse
 
         budget = parse_budget(DEFAULT_BUDGET)
         hits = accuse(values, code, [slot], capacity=self.capacity, budget=budget).hits

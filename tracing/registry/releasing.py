@@ -6,13 +6,13 @@ from tracing import records
 from tracing.carriers.interface import Plan
 from tracing.codes import require_count
 from tracing.formats import Layout
-from tracing.keyed_release import carrier_key
+from tracing.records.keyed_release import carrier_key
+from tracing.records.suspects import Answers
 from tracing.registry.log import Log
 from tracing.registry.looks import look_at
 from tracing.registry.release import Release
+from tracing.registry.roster import name_key
 from tracing.registry.store import Drafts, Store
-from tracing.roster import name_key
-from tracing.suspects import Answers
 from zkcred.arrays import Model
 from zkcred.errors import MalformedInput, UnsupportedModel
 
@@ -98,7 +98,7 @@ def marks_in(
     sources = [release for release, slots in issued.items() if len(slots)]
     if not sources:
         return []
-    from tracing.screening import carries_marks
+    from tracing.certificates.screening import carries_marks
 
     found = {
         look.release

@@ -4,7 +4,7 @@ import msgspec
 
 from tracing import records
 from tracing.budget import format_budget
-from tracing.finding import Finding, Verdict
+from tracing.records.finding import Finding, Verdict
 from tracing.registry.log import Log, damaged
 from tracing.registry.store import Store
 from zkcred.errors import MalformedInput

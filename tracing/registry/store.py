@@ -1,7 +1,6 @@
 """A registry's folder: its key, its database, and the files that the log names by digest."""
 
 import secrets
-import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -11,8 +10,10 @@ import msgspec
 from blake3 import blake3
 
 from tracing import records
-from tracing.formats import DescribedModel, Layout, Limits, describe, open_model, write_model
-from tracing.keys import KEY_BYTES, derive
+from tracing.derivation import KEY_BYTES, derive
+from tracing.formats import Layout, open_model, write_model
+from tracing.formats.limits import OWN_FILE
+from tracing.models import DescribedModel, describe
 from tracing.progress import ticker
 from tracing.registry.log import Log, create_database, damaged, transaction
 from zkcred.arrays import Array, Model
@@ -23,7 +24,6 @@ from zkcred.outputs import PathLike, staged, sync, write_bytes
 _DATABASE = "registry.sqlite"
 _KEY = "secret.key"
 _FILES = "files"
-OWN_FILE = Limits(sys.maxsize, sys.maxsize, sys.maxsize)  # it passed the user's limits on entry
 
 
 class Store:

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import zkcred
-from benchmarks.data import Split
-from benchmarks.federated import Schedule, Server, federate, load, shards, state_of
-from benchmarks.networks import accuracy
+from benchmarks.support.data import Split
+from benchmarks.support.federated import Schedule, Server, federate, load, shards, state_of
+from benchmarks.support.networks import accuracy
 from ml_adapters.pytorch.identity import IdentityLoss
 from tracing import identity_marks
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from benchmarks import symmetries
-from benchmarks.pretrained import Block
+from benchmarks.support import symmetries
+from benchmarks.support.pretrained import Block
 from tracing import attacks
 
 HEAD_SIZE = 16

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from benchmarks import symmetries
+from benchmarks.support import symmetries
 from tests.tracing.alignment import networks
 from tests.tracing.alignment.networks import (
     KINDS,
@@ -21,7 +21,7 @@ from tests.tracing.alignment.networks import (
 )
 from tracing import attacks
 from tracing.alignment import align
-from tracing.formats import DescribedModel, TensorSpec, describe
+from tracing.models import DescribedModel, TensorSpec, describe
 from zkcred.arrays import LazyModel
 from zkcred.errors import MalformedInput
 

@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import exports, symmetries
-from ml_adapters import open_model
+from benchmarks.support import exports, symmetries
 from tests.registries import names, seeded_registry
 from tests.tracing.alignment import networks
 from tests.tracing.alignment.networks import KINDS, TRANSFORMERS, renamed, weights
-from tracing import attacks
+from tracing import attacks, open_model
 from zkcred.errors import UnsupportedModel
 
 PEOPLE = ["alice", "bob", "carol", "dave"]

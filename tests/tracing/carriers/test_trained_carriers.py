@@ -10,7 +10,7 @@ from tracing.carriers import feature, scale, trigger
 from tracing.carriers.directions import keyed_directions
 from tracing.carriers.interface import Context
 from tracing.codes import Code, default_scheme
-from tracing.keys import derive, keystream
+from tracing.derivation import derive, keystream
 from zkcred.errors import MalformedInput
 
 KEY = bytes(range(32))

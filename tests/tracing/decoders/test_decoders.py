@@ -3,10 +3,10 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from tracing.accusation import accuse, standard_scores
+from tracing.certificates.accusation import accuse, standard_scores
 from tracing.codes import Code, Scheme, default_scheme, paper_scheme
 from tracing.decoders.tables import score_rows
-from tracing.simulation import forge
+from tracing.forecast.simulation import forge
 
 HARD = Scheme(4096, 8, decoders=(("hard", 1),))
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy.stats import kstest
 
-from benchmarks.data import Dataset, Split
-from benchmarks.federated import Schedule
-from benchmarks.federation_innocents import innocent_scores
+from benchmarks.federation.federation_innocents import innocent_scores
+from benchmarks.support.data import Dataset, Split
+from benchmarks.support.federated import Schedule
 from examples.flower_app.spirals import task
 from tests.registries import seeded_registry
 

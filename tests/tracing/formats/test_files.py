@@ -12,7 +12,8 @@ from safetensors.numpy import load_file, save_file
 
 import ml_adapters
 from tests.tracing.formats.samples import assert_same, awkward_model, edit_header, read
-from tracing.formats import Layout, Limits, TensorSpec, describe, open_model, write_model
+from tracing.formats import Layout, Limits, open_model, write_model
+from tracing.models import TensorSpec, describe
 from zkcred.arrays import LazyModel
 from zkcred.errors import MalformedInput, UnsupportedModel
 

@@ -13,7 +13,7 @@ import tracing
 import zkcred
 from tests.registries import names, seeded_registry, small_model, snapshot
 from tracing import attacks
-from tracing.accusation import standard_scores
+from tracing.certificates.accusation import standard_scores
 from tracing.codes import Code, paper_scheme
 
 
@@ -234,7 +234,7 @@ def test_rule_8_keys_stay_out_of_everything_that_is_shown(registry, release, cop
     shown += (tmp_path / "copy.safetensors").read_bytes()
     shown += (registry.path / "registry.sqlite").read_bytes()
     master = (registry.path / "secret.key").read_bytes()
-    for key in (master, tracing.keys.derive(master, "release", "v1", release.terms.base)):
+    for key in (master, tracing.derivation.derive(master, "release", "v1", release.terms.base)):
         assert key not in shown
         assert key.hex().encode() not in shown
         assert repr(key).encode() not in shown

@@ -18,8 +18,8 @@ from tracing.carriers.spread.pattern import Tally
 from tracing.carriers.spread.reading import residuals
 from tracing.carriers.spread.sites import Site
 from tracing.carriers.spread.survey import survey
-from tracing.formats import describe
-from tracing.keys import derive
+from tracing.derivation import derive
+from tracing.models import describe
 from zkcred.arrays import Model
 from zkcred.errors import MalformedInput
 

@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 from tracing.formats import open_model, write_model
-from tracing.registry.store import OWN_FILE
+from tracing.formats.limits import OWN_FILE
 from zkcred.arrays import Array, Model
 from zkcred.errors import MalformedInput
 from zkcred.outputs import staged, sync

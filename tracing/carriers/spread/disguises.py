@@ -7,8 +7,7 @@ huge rank-one term. And channels can be rescaled until float32 sums overflow.
 import numpy as np
 
 from tracing.carriers.spread.sites import matrix_shape
-from tracing.dtypes import is_float
-from tracing.formats import describe
+from tracing.models import describe, is_float
 from zkcred.arrays import Array, LazyModel, Model
 
 _GLANCE = 32  # rows, and columns, that decide whether a matrix is worth the work

@@ -13,7 +13,7 @@ from tracing.carriers.spread.floats import limits, narrow, widen
 from tracing.carriers.spread.grids import lattice_steps
 from tracing.carriers.spread.pattern import Pattern, Tally
 from tracing.carriers.spread.sites import Floats, Site
-from tracing.formats import DescribedModel, describe
+from tracing.models import DescribedModel, describe
 from zkcred.arrays import Array, Model
 from zkcred.errors import MalformedInput
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from tracing.carriers.interface import Values
 from tracing.carriers.spread import kernels
 from tracing.carriers.spread.sites import Floats
-from tracing.keys import derive
+from tracing.derivation import derive
 
 
 class Pattern:

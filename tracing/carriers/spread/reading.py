@@ -11,7 +11,7 @@ from tracing.carriers.spread.bands import bands
 from tracing.carriers.spread.floats import widen
 from tracing.carriers.spread.pattern import Tally
 from tracing.carriers.spread.sites import Floats, Site, inverse
-from tracing.keys import derive, keystream
+from tracing.derivation import derive, keystream
 from tracing.progress import track
 from zkcred.arrays import Array, Model
 

@@ -13,8 +13,7 @@ from tracing.carriers.spread.floats import widen
 from tracing.carriers.spread.grids import find_grid
 from tracing.carriers.spread.roles import Names, find_edges, is_fused
 from tracing.carriers.spread.sites import Floats, Grid, Site, inverse, matrix_shape
-from tracing.dtypes import is_float
-from tracing.formats import describe
+from tracing.models import describe, is_float
 from tracing.planner import plan_scheme
 from tracing.progress import track
 from zkcred.arrays import Array, Model

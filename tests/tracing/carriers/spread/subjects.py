@@ -6,11 +6,11 @@ from functools import cache
 import ml_dtypes  # noqa: F401  (lets the tests name bfloat16)
 import numpy as np
 
-from tracing.accusation import accuse
 from tracing.carriers.interface import Context
 from tracing.carriers.spread import SpreadCarrier, fit
+from tracing.certificates.accusation import accuse
 from tracing.codes import Code
-from tracing.keys import derive
+from tracing.derivation import derive
 from tracing.planner import plan_scheme
 
 STEM, HEAD = "stem.weight", "head.weight"

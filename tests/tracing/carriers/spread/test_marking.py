@@ -14,8 +14,8 @@ from tracing.carriers.interface import Fitted
 from tracing.carriers.spread.floats import narrow, widen
 from tracing.carriers.spread.marking import mark
 from tracing.carriers.spread.sites import Grid, Site, load_sites
-from tracing.formats import DescribedModel, describe
-from tracing.keys import derive
+from tracing.derivation import derive
+from tracing.models import DescribedModel, describe
 from zkcred.errors import MalformedInput
 
 f32 = np.float32

@@ -1,0 +1,1 @@
+"""The carriers that are trained into a classifier, or read from its answers."""

@@ -1,0 +1,1 @@
+"""Codes, decoders and certificates, with no model involved."""

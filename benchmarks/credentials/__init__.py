@@ -1,0 +1,1 @@
+"""The proof system: its speed, its hardness and its timing leaks."""

@@ -1,0 +1,1 @@
+"""Marking every round of a federation."""

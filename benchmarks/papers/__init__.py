@@ -1,0 +1,1 @@
+"""The experiments of ZK-Trace and TraMark, beside our defaults."""

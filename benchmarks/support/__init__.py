@@ -1,0 +1,1 @@
+"""Data, networks, leaks and baselines that several experiments share."""

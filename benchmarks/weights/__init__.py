@@ -1,0 +1,1 @@
+"""The default mark in real and synthetic weights: cost, robustness and speed."""

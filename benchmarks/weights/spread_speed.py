@@ -1,0 +1,92 @@
+"""Issuing and tracing, against a safetensors.torch load and save with the same syncing."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from safetensors.torch import load_file, save_file
+
+from benchmarks.harness import Cell, Experiment, Row, Settings, Table, main, time_calls
+from benchmarks.support import pretrained
+from benchmarks.support.handouts import RECIPIENTS, handout
+from tracing.formats import open_model, write_model
+from zkcred.arrays import Model
+from zkcred.outputs import staged
+
+
+def synthetic(count: int, shape: tuple[int, int], dtype: type) -> Model:
+    generator = np.random.default_rng(0)
+    return {
+        f"layer.{index}": (generator.standard_normal(shape, np.float32) / 50).astype(dtype)
+        for index in range(count)
+    }
+
+
+def measure(name: str, build: Callable[[], Model], repeats: int) -> list[Row]:
+    with handout(build()) as out:
+        base, leak = out.scratch / "base.safetensors", out.scratch / "leak.safetensors"
+        write_model(out.release.base, None, base)
+        out.release.save(RECIPIENTS[0], leak)
+        turns, outputs = itertools.count(1), list[Path]()
+
+        def output() -> Path:
+            outputs.append(out.scratch / f"{next(turns)}.safetensors")
+            return outputs[-1]
+
+        def load_and_save() -> None:
+            with staged(output()) as draft:
+                save_file(load_file(base), draft)
+
+        def trace() -> None:
+            with open_model(leak, suspect=True) as suspect:
+                # A new budget makes a new question, which is not answered from the ledger.
+                finding = out.registry.trace(suspect, budget=f"{1000 - next(turns)}e-9")
+            if [entry.name for entry in finding.accused] != RECIPIENTS[:1]:
+                raise RuntimeError(f"the copy was not traced: {finding}")
+
+        def tidy() -> None:
+            while outputs:
+                outputs.pop().unlink()
+
+        calls = {
+            "baseline": load_and_save,
+            "issue": lambda: out.release.save(RECIPIENTS[1], output()),
+            "trace": trace,
+            "tidy": tidy,
+        }
+        timings = time_calls(calls, repeats)
+        baseline = timings["baseline"]
+        row: Row = {"model": name, "MB": round(base.stat().st_size / 1e6)}
+        row["load and save, ms"] = 1e3 * baseline.wall_median
+        row["load and save, CPU ms"] = 1e3 * baseline.cpu_min
+        for step in ("issue", "trace"):
+            row[f"{step}, ms"] = 1e3 * timings[step].wall_median
+            row[f"{step}, ratio"] = timings[step].wall_median / baseline.wall_median
+            row[f"{step}, CPU ms"] = 1e3 * timings[step].cpu_min
+        return [row]
+
+
+def cells(settings: Settings) -> Mapping[str, Cell]:
+    models: dict[str, Callable[[], Model]] = {
+        "ResNet-18": partial(pretrained.weights, pretrained.RESNET18),
+        "GPT-2": partial(pretrained.weights, pretrained.GPT2),
+        "bfloat16, 24 x 2048 x 4096": partial(synthetic, 24, (2048, 4096), ml_dtypes.bfloat16),
+        "one tensor, 8192 x 8192": partial(synthetic, 1, (8192, 8192), np.float32),
+        "4,000 tensors, 32 x 32": partial(synthetic, 4000, (32, 32), np.float32),
+    }
+    return {
+        name: partial(measure, name, build, settings.pick(11, 31)) for name, build in models.items()
+    }
+
+
+EXPERIMENT = Experiment(
+    "Speed of the spread carrier",
+    cells,
+    [Table(note="Median wall time in a warm process. A trace scores 1,000 rows.")],
+)
+
+if __name__ == "__main__":
+    main(EXPERIMENT)

@@ -1,0 +1,1 @@
+"""What each carrier needs from a live module."""

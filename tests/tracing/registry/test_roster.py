@@ -1,0 +1,117 @@
+import unicodedata
+from pathlib import PureWindowsPath
+
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+import zkcred
+from tracing.registry.roster import clean_name, file_stem, name_key, read_roster
+from zkcred.errors import MalformedInput
+
+SECRET = zkcred.SecretKey.generate()
+KEY = SECRET.public_key
+
+
+def roster(tmp_path, text):
+    path = tmp_path / "roster.csv"
+    path.write_bytes(text if isinstance(text, bytes) else text.format(key=KEY).encode())
+    return read_roster(path)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'name,public_key\nJosé,{key}\n"Lee, Ann",\n007,\n',
+        '\ufeffname,public_key\r\nJose\u0301,{key}\r\n"Lee, Ann"\r\n007',
+        'name,public_key\rJosé,{key}\r"Lee,\xa0Ann",\r007,\r',
+        "```\n| name | public_key |\n|---|---|\n| José | {key} |\n| Lee, Ann ||\n| 007 ||\n```",
+        "sep=;\nName;Public Key\nJosé;{key}\nLee, Ann;\n007;\n",
+        'Staff by name, "draft\n;;\n NAME ;public-key;\n\n José ;{key};\n;;\nLee, Ann;;\n007;;\n',
+        "team\tPublicKey\tname\nx\t{key}\tJosé\ny\t\tLee, Ann\nz\t\t007\n",
+        ',name,public_key\n0,José,{key}\n1, "Lee, Ann",\n,name,public_key\n2,007\u200b,\n',
+    ],
+)
+def test_a_roster_reads_the_same_however_it_was_saved(tmp_path, text):
+    assert roster(tmp_path, text) == [("José", KEY), ("Lee, Ann", None), ("007", None)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "lists nobody"),
+        ("alice\nbob\n", "'name' column"),
+        ("name\nJosé\n".encode("cp1252"), "CSV UTF-8"),
+        ("name\nalice\n".encode("utf-16"), "CSV UTF-8"),
+        ("Title\nname\nÉva\n\ne\u0301VA\n", "line 5: .* line 3"),
+        ("name\nLee, Ann\n", "line 2: .*quotes"),
+        ('name\nalice\n"bob\ncarol\n', "line 3: .*quotation"),
+        ('name\n"bob\ncarol"\n', "line 2: .*control"),
+        ("name,public_key\n,{key}\n", "line 2: .*empty"),
+        ("name,public_key\nalice,{key}x\n", "line 2: .*'alice'"),
+        ("name,pubkey\nalice,{key}\n", "line 2: .*public_key"),
+        ("name,public_key\n{key},alice\n", "line 2: .*public_key"),
+        ("name,Name\nalice,bob\n", "line 1: .*twice"),
+    ],
+)
+def test_a_roster_that_could_be_misread_is_refused_with_its_line(tmp_path, text, message):
+    with pytest.raises(MalformedInput, match=message):
+        roster(tmp_path, text)
+
+
+@pytest.mark.parametrize("column", ["name", "public_key", "key"])
+def test_a_secret_key_in_a_roster_is_refused_and_not_repeated(tmp_path, column):
+    SECRET.save(tmp_path / "a.key")
+    secret = (tmp_path / "a.key").read_text().strip()
+    row = {"name": "alice", column: secret}
+    with pytest.raises(MalformedInput) as refusal:
+        roster(tmp_path, f"{','.join(row)}\n{','.join(row.values())}\n")
+    assert secret[-20:] not in str(refusal.value)
+
+
+@pytest.mark.parametrize("text", ["", " \t", "\u200d", "a\0", "a\x1b[2Jb", "a\u202eb", "\udc80"])
+def test_empty_and_deceptive_names_are_refused(text):
+    with pytest.raises(MalformedInput):
+        clean_name(text)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [("Straße", "STRASSE"), ("Y\u0131ld\u0131z", "YILDIZ"), ("a\u200db", "ab")]
+)
+def test_spellings_of_one_name_share_a_key(first, second):
+    assert name_key(first) == name_key(second)
+
+
+def test_accents_tell_names_apart():
+    assert name_key("José") != name_key("Jose")
+
+
+@pytest.mark.parametrize(
+    "name", ["alice", "José", "Lee, Ann", "st-07.b", "李雷", "o'neil", "conan"]
+)
+def test_a_plain_name_is_its_own_file_name(name):
+    assert file_stem(name) == name
+
+
+def test_unsafe_names_get_safe_files_of_their_own():
+    names = ["..", ".", "../a", "/a", "a/b", "a\\b", "a_b", "a:b", "C:", "a", "a.", ".a", "-a"]
+    names += ["CON", "nul.txt", "com\xb9", "é" * 300, "é" * 301, "각" * 60, file_stem("a/b")]
+    stems = [file_stem(name) for name in names]
+    assert len({stem.casefold() for stem in stems}) == len(names)
+    for stem in stems:
+        assert PureWindowsPath(stem).parts == (stem,)
+        assert stem.partition(".")[0].upper() not in ("", "CON", "NUL", "COM\xb9")
+        assert not stem.endswith(".")
+        assert len(unicodedata.normalize("NFD", stem + ".safetensors").encode()) <= 255
+
+
+TRICKY = st.text("aAiI\u0131\u0130\u0301\u0345ßẞs\u017f\u03c3ςΣ/_.\u200d", min_size=1, max_size=2)
+
+
+@given(st.lists(TRICKY, min_size=2, max_size=30))
+def test_no_file_system_confuses_the_files_of_different_recipients(texts):
+    names = {name_key(text): clean_name(text) for text in texts if name_key(text)}
+    assume(names)
+    for fold in (str.upper, str.lower, str.casefold):
+        stems = (unicodedata.normalize("NFD", file_stem(name)) for name in names.values())
+        assert len({fold(stem).replace("\u200d", "") for stem in stems}) == len(names)

@@ -1,1 +1,0 @@
-"""ZK-Trace's guarantees for the symmetric score: thresholds, completeness and stability."""

@@ -1,0 +1,158 @@
+"""GGUF, as llama.cpp writes it. The `gguf` package dequantises each tensor.
+
+Its own reader is not used: it gives up on a whole file for one junk tensor, sets no limits, and
+spends seconds on a tokenizer's vocabulary.
+"""
+
+import mmap
+import re
+import struct
+from collections.abc import Callable
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tracing.extras import require
+from tracing.formats import Layout
+from tracing.formats.contents import DAMAGE, Contents, no_layout
+from tracing.formats.mapped_file import MappedFile, truncated
+from tracing.models import TensorSpec, dtype_named
+from zkcred.arrays import Array
+
+if TYPE_CHECKING:
+    import gguf
+else:
+    gguf = require("gguf", "gguf", "reading GGUF")
+
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_PLAIN = {
+    "BF16": "bfloat16",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+}
+_ROTARY = re.compile(r"blk\.\d+\.attn_([qk])\.(weight|bias)")
+_LENGTH = struct.Struct("<Q")
+
+
+class _Header:
+    def __init__(self, pages: mmap.mmap, contents: Contents) -> None:
+        self._pages = pages
+        self._contents = contents
+        self.position = 4
+
+    def numbers(self, codes: str) -> tuple[Any, ...]:
+        size = struct.calcsize("<" + codes)
+        return struct.unpack_from("<" + codes, self._pages, self._advance(size))
+
+    def text(self) -> str:
+        start = self._advance(*self.numbers("Q"))
+        return self._pages[start : self.position].decode(errors="replace")
+
+    def value(self, kind: int) -> Any:
+        """A number or a text. Lists are passed over."""
+        if kind == gguf.GGUFValueType.STRING:
+            return self.text()
+        if kind != gguf.GGUFValueType.ARRAY:
+            return self.numbers(_SCALARS[kind])[0]
+        kind, count = self.numbers("IQ")
+        if kind in _SCALARS:
+            self._advance(count * struct.calcsize(_SCALARS[kind]))
+        elif kind == gguf.GGUFValueType.STRING:
+            for _ in range(count):
+                self._advance(_LENGTH.size + _LENGTH.unpack_from(self._pages, self.position)[0])
+        else:
+            for _ in range(count):
+                self.value(kind)
+        return None
+
+    def _advance(self, count: int) -> int:
+        start, self.position = self.position, self.position + count
+        if self.position > len(self._pages):
+            raise truncated(self._contents.path)
+        if self.position > self._contents.limits.max_header_bytes:
+            self._contents.limits.check_header(self._contents.path, self.position)
+        return start
+
+
+def read_gguf(contents: Contents) -> Callable[[], Layout]:
+    settings, entries, data_start = _read_header(contents)
+    file = contents.mapped()
+    for name, shape, code, offset in entries:
+        try:
+            kind = gguf.GGMLQuantizationType(code)
+            stored, real = _specs(kind, shape)
+        except DAMAGE as error:
+            contents.reject(name, error)
+            continue
+        if data_start + offset + stored.nbytes > file.size:
+            raise truncated(file.path)
+        heads = _rotary_heads(name, shape, settings)
+        load = partial(_load, file, data_start + offset, stored, kind, heads)
+        contents.add(name, real, load, stored.nbytes)
+    return no_layout(contents.path)
+
+
+def _read_header(
+    contents: Contents,
+) -> tuple[dict[str, Any], list[tuple[str, tuple[int, ...], int, int]], int]:
+    with (
+        contents.path.open("rb") as handle,
+        mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ) as pages,
+    ):
+        header = _Header(pages, contents)
+        version, tensor_count, setting_count = header.numbers("IQQ")
+        if version not in (2, 3):
+            raise ValueError("it is not little-endian GGUF of version 2 or 3")
+        contents.limits.check_tensors(contents.path, tensor_count)
+        settings = {header.text(): header.value(*header.numbers("I")) for _ in range(setting_count)}
+        entries = []
+        for _ in range(tensor_count):
+            name, (axes,) = header.text(), header.numbers("I")
+            *shape, code, offset = header.numbers(f"{axes}QIQ")
+            entries.append((name, tuple(shape[::-1]), code, offset))  # the fastest axis is first
+    alignment = settings.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
+    return settings, entries, header.position + -header.position % int(alignment)
+
+
+def _specs(
+    kind: gguf.GGMLQuantizationType, shape: tuple[int, ...]
+) -> tuple[TensorSpec, TensorSpec]:
+    """A tensor as it is stored, and as it is read."""
+    if len(shape) > 8:
+        raise ValueError("it has too many dimensions")
+    if kind.name in _PLAIN:
+        spec = TensorSpec(dtype_named(_PLAIN[kind.name]), shape)
+        return spec, spec
+    stored = TensorSpec(np.dtype(np.uint8), gguf.quant_shape_to_byte_shape(shape, kind))
+    _require_dequantiser(kind)
+    return stored, TensorSpec(np.dtype(np.float32), shape)
+
+
+@cache
+def _require_dequantiser(kind: gguf.GGMLQuantizationType) -> None:
+    _, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    gguf.dequantize(np.zeros((1, block_bytes), np.uint8), kind)
+
+
+def _rotary_heads(name: str, shape: tuple[int, ...], settings: dict[str, Any]) -> int:
+    """In how many heads the converter interleaved this tensor's rows. Mostly, in none."""
+    found = _ROTARY.fullmatch(name)
+    if not found or not shape or settings.get("general.architecture") != "llama":
+        return 0
+    heads = settings.get("llama.attention.head_count")
+    if found[1] == "k":
+        heads = settings.get("llama.attention.head_count_kv", heads)
+    return heads if isinstance(heads, int) and heads > 0 and shape[0] % (2 * heads) == 0 else 0
+
+
+def _load(
+    file: MappedFile, offset: int, stored: TensorSpec, kind: gguf.GGMLQuantizationType, heads: int
+) -> Array:
+    array = file.array(offset, stored)
+    if kind.name not in _PLAIN:
+        with np.errstate(all="ignore"):
+            array = gguf.dequantize(array, kind)
+    if heads:
+        array = array.reshape(heads, -1, 2, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
+    return array

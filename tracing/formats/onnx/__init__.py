@@ -1,0 +1,1 @@
+"""ONNX graphs, which are read as suspects only."""

@@ -1,0 +1,152 @@
+"""ONNX: every constant of a graph, in the order of first use, dequantised where it has a scale."""
+
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tracing.extras import require
+from tracing.formats import Layout
+from tracing.formats.contents import DAMAGE, Contents, no_layout
+from tracing.formats.folder_files import is_confined, is_plain
+from tracing.formats.mapped_file import MappedFile
+from tracing.formats.onnx.quantisation import Constant, restore_weights
+from tracing.models import TensorSpec
+from zkcred.arrays import Array
+from zkcred.errors import MalformedInput
+
+if TYPE_CHECKING:
+    import onnx
+else:
+    onnx = require("onnx", "onnx", "reading ONNX")
+_protobuf = require("google.protobuf.message", "onnx", "reading ONNX")
+
+# Two or four of these fill a byte.
+_PACKED = {"int4": 2, "uint4": 2, "float4_e2m1fn": 2, "int2": 4, "uint2": 4}
+
+
+def read_onnx(contents: Contents) -> Callable[[], Layout]:
+    if contents.file_sizes[contents.path] > onnx.checker.MAXIMUM_PROTOBUF:
+        raise ValueError("it is larger than ONNX allows")
+    try:
+        model = onnx.load_model_from_string(contents.path.read_bytes())
+    except _protobuf.DecodeError as error:
+        raise ValueError("it does not parse as ONNX") from error
+    contents.limits.check_tensors(contents.path, len(model.graph.initializer))
+    reader = _Reader(contents)
+    reader.read_graph(model.graph, ChainMap())
+    for function in model.functions:
+        reader.read_nodes(function.node, ChainMap())
+    for constant in reader.ordered():
+        contents.add(constant.name, constant.spec, constant.load, constant.unpacked)
+    if reader.missing and not any(len(spec.shape) > 1 for spec in contents.specs.values()):
+        raise MalformedInput(f"{contents.path}: {reader.missing[0]}")
+    return no_layout(contents.path)
+
+
+class _Reader:
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
+        self._found: list[Constant] = []
+        self._used: dict[Constant, None] = {}
+        self.missing: list[str] = []
+
+    def ordered(self) -> Iterator[Constant]:
+        return (c for c in dict.fromkeys([*self._used, *self._found]) if not c.absorbed)
+
+    def read_graph(self, graph: onnx.GraphProto, outer: ChainMap[str, Constant]) -> None:
+        scope = outer.new_child()
+        for tensor in graph.initializer:
+            self._define(tensor.name, partial(self._dense, tensor), scope)
+        for sparse in graph.sparse_initializer:
+            self._define(sparse.values.name, partial(self._sparse, sparse), scope)
+        self.read_nodes(graph.node, scope)
+
+    def read_nodes(self, nodes: Iterable[onnx.NodeProto], scope: ChainMap[str, Constant]) -> None:
+        nodes = list(nodes)
+        for node in nodes:
+            self._used.update((scope[name], None) for name in node.input if name in scope)
+            for attribute in node.attribute:
+                output = node.output[0] if node.output else node.name
+                if node.op_type == "Constant" and attribute.HasField("t"):
+                    self._define(output, partial(self._dense, attribute.t), scope)
+                elif attribute.HasField("sparse_tensor"):
+                    self._define(output, partial(self._sparse, attribute.sparse_tensor), scope)
+                for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                    self.read_graph(graph, scope)
+        restore_weights(nodes, scope)
+
+    def _define(
+        self, name: str, make: Callable[[str], Constant], scope: ChainMap[str, Constant]
+    ) -> None:
+        name = name if isinstance(name, str) else repr(name)  # bytes, if it is not UTF-8
+        try:
+            scope[name] = make(name)
+        except (*DAMAGE, OSError) as error:
+            self._contents.reject(name, error)
+        else:
+            self._found.append(scope[name])
+
+    def _dense(self, tensor: onnx.TensorProto, name: str) -> Constant:
+        dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type))
+        spec = _spec(dtype, tensor.dims)
+        size = -(-spec.nbytes // _PACKED.get(dtype.name, 1))
+        if tensor.data_location != onnx.TensorProto.EXTERNAL:
+            # Numbers may be stored as varints, of a byte at least.
+            if size // dtype.itemsize > self._contents.file_sizes[self._contents.path]:
+                raise ValueError("its shape and its length disagree")
+            return Constant(name, spec, partial(onnx.numpy_helper.to_array, tensor), size)
+        fields = {entry.key: entry.value for entry in tensor.external_data}
+        offset = int(fields.get("offset", 0))
+        path = self._external(fields["location"], offset, size)
+        return Constant(name, spec, partial(_load_external, tensor, path, offset, size, spec), size)
+
+    def _sparse(self, sparse: onnx.SparseTensorProto, name: str) -> Constant:
+        values, indices = self._dense(sparse.values, name), self._dense(sparse.indices, name)
+        spec = _spec(values.spec.dtype, sparse.dims)
+
+        def load() -> Array:
+            dense, places = np.zeros(spec.shape, spec.dtype), indices.load()
+            dense.flat[
+                places if places.ndim == 1 else np.ravel_multi_index(places.T, spec.shape)
+            ] = values.load()
+            return dense
+
+        return Constant(name, spec, load, spec.nbytes)
+
+    def _external(self, location: str, offset: int, size: int) -> Path:
+        folder = self._contents.path.parent
+        path = folder / location
+        if not is_plain(location) or not is_confined(folder, path):
+            problem = f"its data {location!r} lies outside the model's folder; copy it in"
+        elif not path.is_file():
+            problem = f"its data file {location!r} is missing; put it beside the model"
+        elif not 0 <= offset <= path.stat().st_size - size:
+            problem = f"its data file {location!r} is truncated; copy or download it again"
+        else:
+            self._contents.file_sizes[path.resolve()] = path.stat().st_size
+            return path
+        self.missing.append(problem)
+        raise ValueError(problem)
+
+
+def _spec(dtype: np.dtype[np.generic], dims: Iterable[int]) -> TensorSpec:
+    shape = tuple(dims)
+    if dtype.hasobject or len(shape) > 64 or min(shape, default=0) < 0:
+        raise ValueError("it is not an array of numbers")
+    return TensorSpec(dtype, shape)
+
+
+def _load_external(
+    tensor: onnx.TensorProto, path: Path, offset: int, size: int, spec: TensorSpec
+) -> Array:
+    with closing(MappedFile(path)) as file:
+        if spec.dtype.name not in _PACKED:
+            return file.array(offset, spec)
+        packed = file.read(offset, size)
+    inline = onnx.TensorProto(dims=spec.shape, data_type=tensor.data_type, raw_data=packed)
+    return onnx.numpy_helper.to_array(inline)

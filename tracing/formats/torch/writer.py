@@ -1,0 +1,100 @@
+"""Write the zip format of `torch.save`, which itself needs every tensor in memory at once.
+
+The pickle names only what `torch.load(weights_only=True)` allows.
+"""
+
+import math
+import pickle
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tracing.formats import Layout
+from tracing.formats.archive import new_member
+from tracing.formats.model_file import raw_bytes
+from tracing.formats.torch.inert_pickle import Call, Ordered
+from tracing.formats.torch.tensors import STORAGE_CLASSES
+from tracing.models import TensorSpec
+from zkcred.arrays import Model
+from zkcred.errors import MalformedInput, UnsupportedModel
+from zkcred.model_digest import tensor_digest
+
+_TENSOR = Call("tensor", ())
+
+
+def write_torch(model: Model, layout: Layout, path: Path) -> None:
+    specs: dict[str, TensorSpec] = {}
+    owners = dict.fromkeys(layout.ties.values(), b"")
+    with zipfile.ZipFile(path, "w") as archive:
+
+        def record(name: str, data: bytes | memoryview) -> None:
+            with new_member(archive, f"archive/{name}") as stream:
+                stream.write(data)
+
+        for index, name in enumerate(model):
+            array = model[name]
+            specs[name] = TensorSpec(array.dtype, array.shape)
+            if name in owners:
+                owners[name] = tensor_digest(array)
+            if name not in layout.ties:
+                record(f"data/{index}", raw_bytes(array))
+            elif tensor_digest(array) != owners[layout.ties[name]]:
+                raise MalformedInput(f"{name!r} is tied to {layout.ties[name]!r}, but they differ")
+            del array  # before the next one is made
+        record("data.pkl", layout.skeleton or skeleton(dict.fromkeys(specs, _TENSOR), specs, {}))
+        record("byteorder", b"little")
+        record("version", b"3\n")
+
+
+def skeleton(root: Any, specs: Mapping[str, TensorSpec], ties: Mapping[str, str]) -> bytes:
+    """Pickle plain values and containers. The n-th `Call` stands for the n-th tensor of `specs`."""
+    keys = {name: str(index) for index, name in enumerate(specs)}
+    tensors = (_tensor(name, spec, keys[ties.get(name, name)]) for name, spec in specs.items())
+    return pickle.PROTO + b"\2" + _pickled(root, tensors) + pickle.STOP
+
+
+def _pickled(node: Any, tensors: Iterator[bytes]) -> bytes:
+    if isinstance(node, Call):
+        return next(tensors)
+    if isinstance(node, dict):
+        items = b"".join(_pickled(part, tensors) for item in node.items() for part in item)
+        empty = _call("collections.OrderedDict") if isinstance(node, Ordered) else pickle.EMPTY_DICT
+        state = getattr(node, "state", None)
+        built = _pickled(state, tensors) + pickle.BUILD if isinstance(state, dict) else b""
+        return empty + pickle.MARK + items + pickle.SETITEMS + built
+    if isinstance(node, list | tuple):
+        items = pickle.MARK + b"".join(_pickled(item, tensors) for item in node)
+        is_list = isinstance(node, list)
+        return pickle.EMPTY_LIST + items + pickle.APPENDS if is_list else items + pickle.TUPLE
+    return _plain(node)
+
+
+def _tensor(name: str, spec: TensorSpec, key: str) -> bytes:
+    dtype, shape = spec.dtype.name, spec.shape
+    if dtype in STORAGE_CLASSES:
+        version, kind, count, last = 2, f"torch.{STORAGE_CLASSES[dtype]}Storage", spec.size, b""
+    elif dtype.startswith(("float8_e4m3fn", "float8_e5m2", "float8_e8m0", "uint")):
+        version, kind, count = 3, "torch.storage.UntypedStorage", spec.nbytes
+        last = _global(f"torch.{dtype}")
+    else:
+        raise UnsupportedModel(f"tensor {name!r} is {dtype}, which PyTorch lacks; convert it first")
+    fields = _plain("storage") + _global(kind) + b"".join(map(_plain, (key, "cpu", count)))
+    storage = pickle.MARK + fields + pickle.TUPLE + pickle.BINPERSID
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    view = b"".join(map(_plain, (0, shape, strides, False)))
+    hooks = _call("collections.OrderedDict")
+    return _call(f"torch._utils._rebuild_tensor_v{version}", storage + view + hooks + last)
+
+
+def _call(function: str, arguments: bytes = b"") -> bytes:
+    return _global(function) + pickle.MARK + arguments + pickle.TUPLE + pickle.REDUCE
+
+
+def _global(dotted: str) -> bytes:
+    module, _, name = dotted.rpartition(".")
+    return pickle.GLOBAL + f"{module}\n{name}\n".encode()
+
+
+def _plain(value: Any) -> bytes:
+    return pickle.dumps(value, protocol=2)[2:-1]  # without the opcodes that begin and end a pickle

@@ -1,0 +1,1 @@
+"""The judge, who checks a finding from its evidence and trusts nothing of the operator's."""
