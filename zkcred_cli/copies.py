@@ -8,7 +8,7 @@ from tracing import Registry, Release, open_model
 from tracing.formats import Limits
 from tracing.planner import plan_paper_scheme
 from tracing.progress import shown, track
-from tracing.registry.roster import file_stem
+from tracing.registry.names import file_stem
 from zkcred.errors import MalformedInput
 from zkcred.outputs import require_free
 from zkcred_cli.options import force_option, limit_options, registry_argument

@@ -16,9 +16,9 @@ from tracing.federation.aggregators import Aggregator, FedAvg, weight_of
 from tracing.federation.delivery import Delivery
 from tracing.federation.tensors import conformed, moved
 from tracing.planner import plan_scheme
+from tracing.registry.names import clean_name, name_key
 from tracing.registry.registry import Registry
 from tracing.registry.release import Release
-from tracing.registry.roster import clean_name, name_key
 from zkcred.arrays import Array, Model, ModelLike, as_model
 from zkcred.errors import MalformedInput
 

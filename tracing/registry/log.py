@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from tracing import records
 from tracing.records import Record
 from tracing.records.standing import why_uncertified
-from tracing.registry.roster import clean_name, name_key
+from tracing.registry.names import clean_name, name_key
 from zkcred.errors import MalformedInput
 
 _APPLICATION_ID = int.from_bytes(b"zkcr")

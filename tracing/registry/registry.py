@@ -16,9 +16,9 @@ from tracing.records.receipts import Receipt
 from tracing.records.suspects import Answers, probes_digest, suspect_model
 from tracing.registry import status
 from tracing.registry.log import Recipient
+from tracing.registry.names import clean_name, name_key
 from tracing.registry.release import Release
 from tracing.registry.releasing import certifying, make_release, marks_in
-from tracing.registry.roster import clean_name, name_key
 from tracing.registry.store import Store
 from zkcred.arrays import Array, ModelLike, as_model
 from zkcred.errors import MalformedInput, UnsupportedModel

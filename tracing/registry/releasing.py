@@ -10,8 +10,8 @@ from tracing.records.keyed_release import carrier_key
 from tracing.records.suspects import Answers
 from tracing.registry.log import Log
 from tracing.registry.looks import look_at
+from tracing.registry.names import name_key
 from tracing.registry.release import Release
-from tracing.registry.roster import name_key
 from tracing.registry.store import Drafts, Store
 from zkcred.arrays import Model
 from zkcred.errors import MalformedInput, UnsupportedModel

@@ -16,7 +16,7 @@ from tracing import Registry, Release
 from tracing.carriers import trigger
 from tracing.carriers.interface import Embedding, Fitted, Plan, Row
 from tracing.planner import plan_scheme
-from tracing.registry.roster import clean_name, name_key
+from tracing.registry.names import clean_name, name_key
 from zkcred.arrays import Array, Model, ModelLike, as_array, as_model
 from zkcred.errors import MalformedInput, UnsupportedModel
 
