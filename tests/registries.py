@@ -7,10 +7,11 @@ from unittest import mock
 import numpy as np
 
 import tracing
+from tests.seeds import shifted
 
 
 def seeded_registry(path, seed=0, **options):
-    key = hashlib.sha256(f"registry {seed}".encode()).digest()
+    key = hashlib.sha256(f"registry {shifted(seed)}".encode()).digest()
     with mock.patch("tracing.registry.store.secrets.token_bytes", return_value=key):
         return tracing.Registry.create(path, **options)
 

@@ -21,7 +21,9 @@ BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 # Runs one page's blocks in order: Python in one namespace, and each shell block in its own shell.
 RUNNER = """
 import random, secrets, subprocess, sys
-secrets.token_bytes = random.Random(0).randbytes  # seeds the keys of the Python blocks' registries
+from tests.seeds import shift_generators, shifted
+shift_generators()
+secrets.token_bytes = random.Random(shifted(0)).randbytes  # the keys of Python blocks' registries
 namespace = {"__name__": "__main__"}
 for language, code in zip(sys.argv[1::2], sys.argv[2::2]):
     if language == "sh":
@@ -45,7 +47,7 @@ def test_every_snippet_runs(page, tmp_path):
     result = subprocess.run(
         [sys.executable, "-c", RUNNER, *blocks],
         cwd=tmp_path,
-        env={**os.environ, "PATH": path},
+        env={**os.environ, "PATH": path, "PYTHONPATH": str(ROOT)},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,

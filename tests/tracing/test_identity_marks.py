@@ -10,6 +10,7 @@ from Crypto.Cipher import AES
 from scipy import optimize
 
 import zkcred
+from tests.seeds import shifted
 from tracing import identity_marks
 from tracing.identity_marks import PAPER, Marking
 from zkcred import InvalidProof, MalformedInput, UnsupportedModel
@@ -17,7 +18,7 @@ from zkcred import InvalidProof, MalformedInput, UnsupportedModel
 
 @pytest.fixture(scope="module")
 def keys():
-    with mock.patch("os.urandom", random.Random(0).randbytes):
+    with mock.patch("os.urandom", random.Random(shifted(0)).randbytes):
         return [zkcred.SecretKey.generate() for _ in range(5)]
 
 

@@ -5,6 +5,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import zkcred
+from tests.seeds import shifted
 from tests.zkcred import reference as ref
 from tests.zkcred.subjects import (
     DIGEST,
@@ -67,7 +68,7 @@ def test_no_changed_added_or_removed_byte_verifies():
 
 
 def test_no_changed_byte_of_a_whole_proof_verifies():
-    key, generator = secret_key(), random.Random(0)
+    key, generator = secret_key(), random.Random(shifted(0))
     proof = key.prove(DIGEST)
     for at in [*range(0, len(proof), 31), len(proof) - 1]:
         changed = proof[:at] + bytes([proof[at] ^ generator.randrange(1, 256)]) + proof[at + 1 :]

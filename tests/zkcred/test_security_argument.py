@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 
+from tests.seeds import shifted
 from tests.zkcred import reference as ref
 from tests.zkcred.subjects import Short, with_length_mended
 from zkcred import _proof
@@ -66,7 +67,7 @@ def test_a_cheat_passes_its_two_challenges_and_never_the_third(pair):
 
 
 def test_a_simulator_that_picks_the_trits_needs_no_witness():
-    short, generator = Short(30), random.Random(0)
+    short, generator = Short(30), random.Random(shifted(0))
     p, salt, claimed = short.p, generator.randbytes(32), generator.randbytes(32)
     places, _ = ref.layout(p, ref.trits_of(p, salt, claimed))
 

@@ -6,6 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from tests.registries import seeded_registry, small_model, snapshot
+from tests.seeds import shifted_key
 from tracing.formats import write_model
 from zkcred_cli.main import main
 
@@ -16,7 +17,7 @@ def folder(tmp_path, monkeypatch):
     write_model(small_model(), None, Path("model.safetensors"))
     seeded_registry(Path("reg")).release(small_model(), name="v1", colluders=3)
     Path("old.svg").write_text("mine")
-    with mock.patch("secrets.token_bytes", return_value=bytes(32)):
+    with mock.patch("secrets.token_bytes", return_value=shifted_key(bytes(32))):
         yield
 
 

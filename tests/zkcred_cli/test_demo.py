@@ -9,6 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from tests.registries import small_model, snapshot
+from tests.seeds import shifted
 from zkcred_cli.demo import story as demo
 from zkcred_cli.main import main
 
@@ -18,7 +19,7 @@ CAUGHT = "Named: 3 of the 3 colluders, and 0 of the other stations."
 @pytest.fixture(autouse=True)
 def seeded(monkeypatch):
     """The demo draws its own keys and colluders; here a seed does."""
-    source = random.Random(0)
+    source = random.Random(shifted(0))
     monkeypatch.setattr("secrets.token_bytes", source.randbytes)
     monkeypatch.setattr("os.urandom", source.randbytes)
     monkeypatch.setattr("secrets.SystemRandom", lambda: source)

@@ -1,4 +1,5 @@
 # isort: off
+from tests.seeds import shifted
 from tests.ml_adapters.flower.nodes import Lab  # first, since it turns Flower's telemetry off
 
 # isort: on
@@ -27,7 +28,7 @@ def network(state=None):
 
 
 def data(seed):
-    inputs = torch.randn(300, 32, generator=torch.Generator().manual_seed(seed))
+    inputs = torch.randn(300, 32, generator=torch.Generator().manual_seed(shifted(seed)))
     return inputs, inputs[:, :3].argmax(1)
 
 

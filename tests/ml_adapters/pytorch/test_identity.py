@@ -11,12 +11,13 @@ from benchmarks.support.data import Split
 from benchmarks.support.federated import Schedule, Server, federate, load, shards, state_of
 from benchmarks.support.networks import accuracy
 from ml_adapters.pytorch.identity import IdentityLoss
+from tests.seeds import shifted
 from tracing import identity_marks
 
 
 @pytest.fixture(scope="module")
 def keys():
-    with mock.patch("os.urandom", random.Random(0).randbytes):
+    with mock.patch("os.urandom", random.Random(shifted(0)).randbytes):
         return [zkcred.SecretKey.generate() for _ in range(11)]
 
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from benchmarks.support import symmetries
 from benchmarks.support.pretrained import Block
+from tests.seeds import shifted
 from tracing import attacks
 
 HEAD_SIZE = 16
@@ -69,7 +70,7 @@ def network(kind, state):
 
 
 def example(kind):
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(shifted(0))
     if kind in ("gpt2", "llama"):
         return torch.randint(500, (2, 12), generator=generator)
     return torch.randn(2, 3, 16, 16, generator=generator)

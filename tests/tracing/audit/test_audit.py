@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from tests.registries import seeded_registry, small_model, snapshot
+from tests.seeds import shifted_key
 from tracing import attacks
 from tracing.audit import audit_model, audit_release, plot
 from tracing.carriers import trigger
@@ -20,7 +21,7 @@ SWAP = attacks.alone("<b>another</b> & better model", lambda copy: small_model(s
 
 @pytest.fixture(autouse=True)
 def seeded_throwaway_key():
-    with mock.patch("secrets.token_bytes", return_value=bytes(range(32))):
+    with mock.patch("secrets.token_bytes", return_value=shifted_key(bytes(range(32)))):
         yield
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
+from tests.seeds import shifted_key
 from tracing.carriers import function
 from tracing.carriers.function.changes import find_changes
 from tracing.carriers.interface import Context
@@ -21,10 +22,10 @@ def opened(classes, strength=0.2):
         return features, features @ model["w"].T + model["b"]
 
     inputs = rng.normal(size=(600, 12)).astype(np.float32)
-    changes = find_changes(*run(inputs), most=LENGTH, centred=True).rotated(bytes(32))
+    changes = find_changes(*run(inputs), most=LENGTH, centred=True).rotated(shifted_key(bytes(32)))
     observer = function.Observer(run, [])
     fitted = function.fit(changes, observer, inputs, weight="w", bias="b", strength=strength)
-    carrier = function.FunctionCarrier(Context(base, bytes(32), LENGTH, fitted))
+    carrier = function.FunctionCarrier(Context(base, shifted_key(bytes(32)), LENGTH, fitted))
     row = rng.integers(2, size=LENGTH, dtype=np.uint8)
     return carrier, fitted.arrays, base, row, lambda inputs, model: run(inputs, model)[1]
 

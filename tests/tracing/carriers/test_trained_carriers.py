@@ -6,6 +6,7 @@ import struct
 import numpy as np
 import pytest
 
+from tests.seeds import shifted_key
 from tracing.carriers import feature, scale, trigger
 from tracing.carriers.directions import keyed_directions
 from tracing.carriers.interface import Context
@@ -13,7 +14,7 @@ from tracing.codes import Code, default_scheme
 from tracing.derivation import derive, keystream
 from zkcred.errors import MalformedInput
 
-KEY = bytes(range(32))
+KEY = shifted_key(bytes(range(32)))
 CODE = Code(default_scheme(128, 3), KEY)
 ROW = CODE.row(0)
 SIGNS = 2.0 * ROW - 1

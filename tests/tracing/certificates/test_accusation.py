@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 import pytest
 
+from tests.seeds import shifted_key
 from tracing.certificates.accusation import (
     accuse,
     candidate_table,
@@ -18,9 +19,10 @@ from tracing.judgement.checker import row_tail
 from tracing.planner import plan_scheme
 from zkcred.errors import MalformedInput
 
+KEY = shifted_key(bytes(32))
 BUDGET = Fraction(1, 10**6)
 SLOTS = np.sort(np.random.default_rng(0).integers(0, 2**62, 1000))
-CODE = Code(plan_scheme(1000), bytes(32))
+CODE = Code(plan_scheme(1000), KEY)
 LENGTH = CODE.scheme.length
 NOISE = np.random.default_rng(1).normal(size=LENGTH)
 
@@ -92,7 +94,7 @@ def test_a_readout_that_singles_out_nobody_names_nobody(values):
 )
 @pytest.mark.parametrize("scheme", [CODE.scheme, paper_scheme(LENGTH, 2)])
 def test_too_little_to_read_gives_no_threshold(values, scheme):
-    found = trace(values, Code(scheme, bytes(32)))
+    found = trace(values, Code(scheme, KEY))
     assert found.hits == found.leads == ()
     assert {entry.threshold for entry in found.thresholds} == {None}
 
@@ -110,7 +112,7 @@ def test_a_negative_result_is_the_same_whoever_was_scored():
 
 
 def test_a_smaller_share_or_larger_capacity_raises_the_bound_in_proportion():
-    code = Code(linear_scheme(512), bytes(32))
+    code = Code(linear_scheme(512), KEY)
     values = leak(1, code=code) + NOISE[:512]
     whole = Fraction(trace(values, code).hits[0].bound)
     assert Fraction(trace(values, code, share=Fraction(1, 10)).hits[0].bound) == 10 * whole
@@ -130,7 +132,7 @@ def test_a_smaller_share_or_larger_capacity_raises_the_bound_in_proportion():
     ],
 )
 def test_the_checker_confirms_every_bound(scheme, count, attack, sign):
-    code = Code(scheme, bytes(32))
+    code = Code(scheme, KEY)
     values = sign * leak(count, attack, code, 0.04)
     hits = trace(values, code, share=Fraction(1, 3)).hits
     assert hits
@@ -152,7 +154,7 @@ class Watched(Code):
 
 
 def test_a_candidates_table_uses_the_other_colluders_rows_and_never_its_own():
-    code, values = Watched(CODE.scheme, bytes(32)), leak(8, "minority")
+    code, values = Watched(CODE.scheme, KEY), leak(8, "minority")
     tables = set()
     for slot in SLOTS[:8].tolist():
         code.seen = set()
@@ -165,7 +167,7 @@ def test_a_candidates_table_uses_the_other_colluders_rows_and_never_its_own():
 
 
 def test_the_paper_rule_gives_a_lead_past_its_threshold_without_a_certificate():
-    code = Code(paper_scheme(256, 8), bytes(32))
+    code = Code(paper_scheme(256, 8), KEY)
     biases = code.biases
     # A word of rare bits, whose skewed score reaches the candidate threshold too easily.
     values = np.where(np.minimum(biases, 1 - biases) < 0.1, np.sign(0.5 - biases), np.nan)
@@ -178,7 +180,7 @@ def test_the_paper_rule_gives_a_lead_past_its_threshold_without_a_certificate():
 
 
 def test_the_bernstein_rule_uses_the_papers_threshold():
-    code = Code(paper_scheme(512, 2, "bernstein"), bytes(32))
+    code = Code(paper_scheme(512, 2, "bernstein"), KEY)
     found = accuse(leak(1, code=code), code, SLOTS[:10], capacity=10, budget=Fraction(2, 1000))
     linear = math.sqrt(599) * math.log(10_000) / 3
     paper = linear + math.sqrt(linear**2 + 2 * 512 * math.log(10_000))
@@ -187,7 +189,7 @@ def test_the_bernstein_rule_uses_the_papers_threshold():
 
 @pytest.mark.parametrize("scheme", [CODE.scheme, paper_scheme(512, 2), linear_scheme(512)])
 def test_the_histogram_is_a_standardised_density(scheme):
-    code = Code(scheme, bytes(32))
+    code = Code(scheme, KEY)
     decoder = scheme.decoders[0][0]
     z, density = np.array(innocent_histogram(leak(1, code=code), code, decoder=decoder)).T
     moments = [density @ z**power * (z[1] - z[0]) for power in range(3)]

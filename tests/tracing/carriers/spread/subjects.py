@@ -6,6 +6,7 @@ from functools import cache
 import ml_dtypes  # noqa: F401  (lets the tests name bfloat16)
 import numpy as np
 
+from tests.seeds import shifted_key
 from tracing.carriers.interface import Context
 from tracing.carriers.spread import SpreadCarrier, fit
 from tracing.certificates.accusation import accuse
@@ -41,7 +42,7 @@ def changed(model, change, names=INNER):
 
 class Subject:
     def __init__(self, base, seed=0, scheme=None, **options):
-        key = derive(bytes(32), seed)
+        key = derive(shifted_key(bytes(32)), seed)
         self.base, self.key = base, key
         self.code = Code(scheme or plan_scheme(1000), derive(key, "code"))
         length = self.code.scheme.length
