@@ -1,8 +1,12 @@
-"""Given the order of a sheet's columns, find that of its rows, and the other way round.
+"""Given the order of a matrix's columns, find that of its rows, and the other way round.
 
 Rows are compared by cosine on a sample of columns, after balancing, so no scale or sign of a row
 or column matters. A row is matched only if one candidate stands out, since a channel that was
 removed has no partner; that also spares an assignment solver.
+
+Throughout, x holds the base's sampled rows and y the suspect's, and `places[i]` is the row of y
+that is the partner of row i of x, or -1. A margin is by how many standard deviations of chance a
+partner must beat the runner-up.
 """
 
 import math
@@ -12,46 +16,48 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracing.alignment.orders import Order
-from tracing.alignment.tensors import Floats, balanced, finite, unit
+from tracing.alignment.tensors import Floats, balanced, finite, standardised, unit
 from zkcred.arrays import Array
 
 Indices = NDArray[np.intp]
 
 STRONG_COSINE = 0.8
-_NARROW, _WIDE = 128, 768  # most rows are settled on few columns; the rest get a closer look
-_ANCHORS = 48  # matched rows that carry the columns' scales and signs into the closer look
+_NARROW, _WIDE = 128, 768  # columns: most rows are paired on few, and the rest on more
+_ANCHORS = 48  # matched rows from which the columns' scales and signs are worked out
 _CHUNK = 1 << 22  # cosines held at once
 
 
 @dataclass(frozen=True)
-class Match:
+class ChannelMatch:
     order: Order
     cosines: Floats  # of each of the base's rows with its partner; zero where it has none
 
     @classmethod
-    def empty(cls, base_length: int, length: int) -> "Match":
+    def empty(cls, base_length: int, length: int) -> "ChannelMatch":
         return cls(Order(np.full(base_length, -1), length), np.zeros(base_length, np.float32))
 
     @classmethod
-    def taken(cls, order: Order) -> "Match":
-        """An order that was found in another sheet, and is taken on trust."""
+    def assumed(cls, order: Order) -> "ChannelMatch":
+        """An order that was found in another matrix, and is not checked in this one."""
         return cls(order, (order.places >= 0).astype(np.float32))
 
     @property
     def fit(self) -> float:
-        """The share of the smaller sheet's variance that the match explains."""
+        """The share of the smaller matrix's variance that the match explains."""
         return float(self.cosines @ self.cosines) / min(self.order.lengths)
 
 
-def sample_columns(sheet: Array, channels: Indices, width: int) -> Floats:
-    """Up to `width` numbers of each row, spread over `channels` and the taps."""
-    taps = sheet.shape[2]
-    steps = np.arange(min(width, len(channels) * taps))
-    return finite(sheet[:, channels[steps * len(channels) // len(steps)], steps % taps])
+def sample_columns(matrix: Array, channels: Indices, width: int) -> Floats:
+    """Up to `width` numbers of each row, spread over `channels` and the kernel's positions."""
+    kernel_size = matrix.shape[2]
+    steps = np.arange(min(width, len(channels) * kernel_size))
+    return finite(matrix[:, channels[steps * len(channels) // len(steps)], steps % kernel_size])
 
 
-def match_sheets(base: Array, suspect: Array, columns: Order) -> tuple[Match, Match] | None:
-    """Match rows and columns in turn, from a partly right order of the columns."""
+def match_both_axes(
+    base: Array, suspect: Array, columns: Order
+) -> tuple[ChannelMatch, ChannelMatch] | None:
+    """ChannelMatch rows and columns in turn, from a partly right order of the columns."""
     found = None
     for _ in range(4):
         rows = match_rows(base, suspect, columns)
@@ -60,7 +66,7 @@ def match_sheets(base: Array, suspect: Array, columns: Order) -> tuple[Match, Ma
         across = match_rows(base.swapaxes(0, 1), suspect.swapaxes(0, 1), rows.order, columns)
         if across is None:
             # Too few rows to tell the columns apart: the order that found the rows stands.
-            return rows, Match.taken(columns)
+            return rows, ChannelMatch.assumed(columns)
         found = rows, across
         well_founded = 4 * len(columns.known) > len(across.order.known)
         if well_founded and columns.agreement(across.order) > 0.95:
@@ -71,52 +77,53 @@ def match_sheets(base: Array, suspect: Array, columns: Order) -> tuple[Match, Ma
 
 def match_rows(
     base: Array, suspect: Array, columns: Order, hint: Order | None = None
-) -> Match | None:
-    """Find each row of `base` in `suspect`, looking first where `hint` says, or else in place."""
-    hint = hint or Order.identity(len(base), len(suspect))
-    most = min(len(base), len(suspect))
-    enough = max(2, most // 8)
-    channels = columns.known, columns.places[columns.known]
-    x, y = _features(base, channels[0], _NARROW), _features(suspect, channels[1], _NARROW)
-    places = _confirmed(x, y, hint)
-    _settle(x, y, places, margin=2)
-    if (places >= 0).sum() < most / 2:
-        # Magnitudes are noisier, but blind to the signs of columns.
-        _settle(_magnitudes(x), _magnitudes(y), places, margin=2)
-    if (places >= 0).sum() < min(enough, 4):
-        return None
-    cosines = _settle_with_signs(x, y, places, margins=(2,))
+) -> ChannelMatch | None:
+    """Find each row of `base` in `suspect`, or return None if too few rows pair off.
 
-    if (places >= 0).sum() < most:
-        anchors = np.argsort(-cosines, kind="stable")[: min(_ANCHORS, (places >= 0).sum())]
-        ours = np.union1d(np.flatnonzero(places < 0), anchors)
-        theirs = np.union1d(np.setdiff1d(np.arange(len(suspect)), places), places[anchors])
-        x = _features(base, channels[0], _WIDE, ours)
-        y = _features(suspect, channels[1], _WIDE, theirs)
-        among = np.where(places[ours] < 0, -1, np.searchsorted(theirs, places[ours]))
-        # Once the sheets are known to be related, a row need only beat chance.
-        margins = (2, 0, 0) if (places >= 0).sum() >= enough else (2,)
-        cosines[ours] = _settle_with_signs(x, y, among, margins)
-        places[ours] = np.where(among < 0, -1, theirs[among])
+    `columns` is the order of the columns. `hint` says where to look first; by default, in place.
+    """
+    hint = hint or Order.identity(len(base), len(suspect))
+    possible = min(len(base), len(suspect))
+    enough = max(2, possible // 8)
+    x = _sampled_rows(base, columns.known, _NARROW)
+    y = _sampled_rows(suspect, columns.known_places, _NARROW)
+
+    places = _confirm_hint(x, y, hint)
+    _pair_rest(x, y, places, margin=2)
+    if _paired(places) < possible / 2:
+        # Magnitudes are noisier, but do not depend on the signs of the columns.
+        _pair_rest(standardised(np.abs(x)), standardised(np.abs(y)), places, margin=2)
+    if _paired(places) < min(enough, 4):
+        return None
+    cosines = _pair_rest_with_signs(x, y, places, margins=(2,))
+    if _paired(places) < possible:
+        # Once the matrices are known to be related, a row need only beat chance.
+        margins = (2, 0, 0) if _paired(places) >= enough else (2,)
+        _pair_rest_on_more_columns(base, suspect, columns, places, cosines, margins)
+    if _paired(places) < enough:
+        return None
 
     order = Order(places, len(suspect))
-    if len(order.known) < enough:
-        return None
     if order.agreement(hint) > 0.9:
         # The hint holds, so it also outweighs a poor match, as among dead channels.
         doubtful = (places != hint.places) & (hint.places >= 0) & (cosines < STRONG_COSINE)
         order = Order(np.where(doubtful, -1, places), len(suspect)).completed_by(hint)
-    return Match(order, cosines)
+    return ChannelMatch(order, cosines)
 
 
-def _confirmed(x: Floats, y: Floats, hint: Order) -> Indices:
-    """The places of `hint` that the rows bear out. This spares a search of every pair."""
+def _paired(places: Indices) -> int:
+    return int(np.count_nonzero(places >= 0))
+
+
+def _confirm_hint(x: Floats, y: Floats, hint: Order) -> Indices:
+    """The places of `hint` that the rows confirm. This spares a search of every pair."""
     places = np.full(len(x), -1)
     rows = hint.known
     ours, theirs = x[rows], y[hint.places[rows]]
     cosines = _cosines(ours, theirs)
     least = 0.95
     if len(rows) > 4 * _ANCHORS and np.median(cosines) < least:
+        # Noise or negated columns may hide a good hint. Test it by a full search for a few rows.
         step = len(rows) // _ANCHORS
         signs = _column_signs(ours[::step], theirs[::step])
         i, j = _pairs(ours[1::step] * signs, y, margin=2)
@@ -127,8 +134,8 @@ def _confirmed(x: Floats, y: Floats, hint: Order) -> Indices:
     return places
 
 
-def _settle(x: Floats, y: Floats, places: Indices, margin: float) -> None:
-    """Pair off the rows that are still open on both sides, filling in `places`."""
+def _pair_rest(x: Floats, y: Floats, places: Indices, margin: float) -> None:
+    """Pair off the rows of x and y that have no partner yet, filling in `places`."""
     vacant = np.ones(len(y), bool)
     vacant[places[places >= 0]] = False
     ours, theirs = np.flatnonzero(places < 0), np.flatnonzero(vacant)
@@ -137,25 +144,41 @@ def _settle(x: Floats, y: Floats, places: Indices, margin: float) -> None:
         places[ours[i]] = theirs[j]
 
 
-def _settle_with_signs(x: Floats, y: Floats, places: Indices, margins: tuple[int, ...]) -> Floats:
-    """Settle more rows, with the columns' signs that the settled ones show. Return all cosines."""
+def _pair_rest_with_signs(
+    x: Floats, y: Floats, places: Indices, margins: tuple[int, ...]
+) -> Floats:
+    """Take the columns' signs from the paired rows, pair more rows, and return all cosines."""
     anchors = np.flatnonzero(places >= 0)
     anchors = anchors[:: max(1, len(anchors) // _ANCHORS)]
     x = x * _column_signs(x[anchors], y[places[anchors]])
     cosines = _cosines(x, y[places])
     places[cosines < 0.6 * np.median(cosines[anchors])] = -1  # misled by magnitudes, perhaps
     for margin in margins:
-        _settle(x, y, places, margin)
+        _pair_rest(x, y, places, margin)
     return np.where(places < 0, np.float32(0), _cosines(x, y[places]))
 
 
-def _features(sheet: Array, channels: Indices, width: int, rows: Indices | None = None) -> Floats:
-    return unit(balanced(sample_columns(sheet if rows is None else sheet[rows], channels, width)))
+def _pair_rest_on_more_columns(
+    base: Array,
+    suspect: Array,
+    columns: Order,
+    places: Indices,
+    cosines: Floats,
+    margins: tuple[int, ...],
+) -> None:
+    """Compare the unpaired rows again, beside the best pairs. Updates `places` and `cosines`."""
+    anchors = np.argsort(-cosines, kind="stable")[: min(_ANCHORS, _paired(places))]
+    ours = np.union1d(np.flatnonzero(places < 0), anchors)
+    theirs = np.union1d(np.setdiff1d(np.arange(len(suspect)), places), places[anchors])
+    x = _sampled_rows(base[ours], columns.known, _WIDE)
+    y = _sampled_rows(suspect[theirs], columns.known_places, _WIDE)
+    places_in_y = np.where(places[ours] < 0, -1, np.searchsorted(theirs, places[ours]))
+    cosines[ours] = _pair_rest_with_signs(x, y, places_in_y, margins)
+    places[ours] = np.where(places_in_y < 0, -1, theirs[places_in_y])
 
 
-def _magnitudes(features: Floats) -> Floats:
-    magnitudes = np.abs(features)
-    return unit(magnitudes - magnitudes.mean(axis=1, keepdims=True))
+def _sampled_rows(matrix: Array, channels: Indices, width: int) -> Floats:
+    return unit(balanced(sample_columns(matrix, channels, width)))
 
 
 def _cosines(x: Floats, y: Floats) -> Floats:
@@ -176,6 +199,7 @@ def _pairs(x: Floats, y: Floats, margin: float) -> tuple[Indices, Indices]:
     """Pair rows whose cosine beats chance, and the runner-up by `margin` deviations."""
     if len(x) > len(y):
         return _pairs(y, x, margin)[::-1]
+    # If a few rows find no partners, the others will not either.
     if margin and len(x) > 128 and len(_pairs(x[:: len(x) // 32], y, margin)[0]) < 2:
         return np.zeros(0, np.intp), np.zeros(0, np.intp)
     best = np.empty(len(x), np.intp)
@@ -192,7 +216,7 @@ def _pairs(x: Floats, y: Floats, margin: float) -> tuple[Indices, Indices]:
         second[part] = cosines.max(axis=1)
     first, second = (deviations(cosine, x.shape[1]) for cosine in (first, second))
     chance = math.sqrt(2 * math.log(len(y))) + 2
-    # An exact duplicate is no rival: widened layers and repeated key heads have them.
+    # An exact duplicate is no rival: widened layers and shared attention heads have them.
     clear = (first - second >= margin) | (second > 30)
     ranked = np.argsort(-first, kind="stable")
     ranked = ranked[((first > chance) & clear)[ranked]]

@@ -1,8 +1,8 @@
-"""A first foothold in a sheet whose rows and columns have both been permuted.
+"""Guess the order of a matrix's columns when its rows have been permuted too.
 
 How peaked a column is depends on no order, sign or scale. Multiplying such statistics back and
-forth through the sheet's magnitudes (block Lanczos) gives each column a short description that
-moves with it, and gives the sheet a profile that does not move at all.
+forth through the matrix's magnitudes (block Lanczos) gives each column a short description that
+follows it through a permutation, and gives the matrix a profile that no permutation changes.
 """
 
 from typing import NamedTuple
@@ -20,14 +20,14 @@ SHORTEST_AXIS = 16
 
 class Invariants(NamedTuple):
     profile: Floats
-    columns: Floats  # one description a column
+    columns: Floats  # a description of each column
 
 
-def invariants(sheet: Array) -> Invariants:
-    magnitudes = np.abs(finite(sheet))
-    matrix = balanced(magnitudes.sum(axis=2) if sheet.shape[2] > 1 else magnitudes[:, :, 0])
+def invariants(view: Array) -> Invariants:
+    magnitudes = np.abs(finite(view))
+    matrix = balanced(magnitudes.sum(axis=2) if view.shape[2] > 1 else magnitudes[:, :, 0])
     del magnitudes
-    # The root tames single huge weights, which would otherwise be all that the statistics see.
+    # The root shrinks single huge weights, which would otherwise be all that the statistics see.
     np.sqrt(matrix, out=matrix)
     matrix -= matrix.mean(axis=0)
     squares = matrix * matrix
@@ -48,8 +48,8 @@ def invariants(sheet: Array) -> Invariants:
     return Invariants(logs * np.repeat(trust, 2), right * trust)
 
 
-def foothold(ours: Invariants, theirs: Invariants) -> Order:
-    """An order of the columns that is right more often than not, if the sheets are related."""
+def guess_column_order(ours: Invariants, theirs: Invariants) -> Order:
+    """An order of the columns that is right more often than not, if the matrices are related."""
     x, y = unit(ours.columns), unit(theirs.columns)
     best = np.empty(len(x), np.intp)
     clarity = np.empty(len(x), np.float32)

@@ -23,7 +23,12 @@ class Order:
 
     @cached_property
     def known(self) -> NDArray[np.intp]:
+        """The base's channels that have a place."""
         return np.flatnonzero(self.places >= 0)
+
+    @cached_property
+    def known_places(self) -> NDArray[np.intp]:
+        return self.places[self.known]
 
     @property
     def lengths(self) -> tuple[int, int]:
@@ -31,7 +36,7 @@ class Order:
 
     @cached_property
     def in_place(self) -> bool:
-        return bool((self.places[self.known] == self.known).all())
+        return bool((self.known_places == self.known).all())
 
     @property
     def is_identity(self) -> bool:
@@ -39,17 +44,17 @@ class Order:
 
     @property
     def keeps_sequence(self) -> bool:
-        """Whether channels were at most removed or added, and none overtook another."""
-        return bool((np.diff(self.places[self.known]) > 0).all())
+        """Whether channels were at most removed or added, and none was reordered."""
+        return bool((np.diff(self.known_places) > 0).all())
 
     def agreement(self, other: "Order") -> float:
         """The share of the channels known here that `other` puts in the same place."""
-        same = self.places[self.known] == other.places[self.known]
+        same = self.known_places == other.places[self.known]
         return float(same.mean()) if len(same) else 1.0
 
     def completed_by(self, other: "Order") -> "Order":
         """Take from `other` each place that is unknown here and still vacant."""
-        usable = (self.places < 0) & ~np.isin(other.places, self.places[self.known])
+        usable = (self.places < 0) & ~np.isin(other.places, self.known_places)
         return Order(np.where(usable, other.places, self.places), self.length)
 
     def flattened(self, positions: int) -> "Order":

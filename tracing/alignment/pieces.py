@@ -1,27 +1,30 @@
 """A part of a base's tensor that was found in a suspect, and how the parts are put together."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from tracing.alignment.channels import Match
-from tracing.alignment.rotations import Blocks, unmix
-from tracing.alignment.sheets import Sheet
+from tracing.alignment.channels import ChannelMatch
+from tracing.alignment.rotations import MixedHeads, unmix
 from tracing.alignment.tensors import Floats, Shape, Tensors, finite
+from tracing.alignment.views import MatrixView
 from zkcred.arrays import Array
 
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """target[i, j] is (source @ turn)[rows[i], columns[j]], once `blocks` are unmixed."""
+    """A match between one view of the base, the target, and one of the suspect, the source.
 
-    target: Sheet
-    source: Sheet
-    rows: Match
-    columns: Match
-    turn: Floats | None = None
-    blocks: Blocks | None = None
+    target[i, j] is (source @ rotation)[rows[i], columns[j]], once `mixed_heads` are unmixed.
+    """
+
+    target: MatrixView
+    source: MatrixView
+    rows: ChannelMatch
+    columns: ChannelMatch
+    rotation: Floats | None = None
+    mixed_heads: MixedHeads | None = None
 
     @property
     def fit(self) -> float:
@@ -29,59 +32,55 @@ class Piece:
 
     @property
     def size(self) -> int:
-        """How many weights it accounts for, on either side."""
-        return min(self.rows.order.lengths) * min(self.columns.order.lengths) * self.target.taps
+        """How many weights it accounts for, in each of the two models."""
+        rows, columns = min(self.rows.order.lengths), min(self.columns.order.lengths)
+        return rows * columns * self.target.kernel_size
 
     @property
     def transposed(self) -> "Piece":
         return Piece(self.target.transposed, self.source.transposed, self.columns, self.rows)
 
-    def notes(self) -> Iterator[str]:
-        for order in (self.rows.order, self.columns.order):
-            if not order.keeps_sequence:
-                yield "permuted channels"
-            if order.length > len(order.places):
-                yield "fused or padded tensors"
-        if self.turn is not None:
-            yield "rotated residual stream"
-        if self.blocks is not None:
-            yield "mixed channels"
+    @property
+    def unmoved(self) -> bool:
+        in_place = self.rows.order.is_identity and self.columns.order.is_identity
+        return in_place and self.rotation is None and self.mixed_heads is None
 
     def values(self, base: Tensors, suspect: Tensors) -> Array:
-        """The target sheet as the suspect has it, with NaN in the channels that it lacks."""
-        sheet = load(suspect, self.source, self.turn)
+        """The target as the suspect has it, with NaN in the channels that it lacks."""
+        matrix = load(suspect, self.source, self.rotation)
         rows, columns = self.rows.order, self.columns.order
         # Gathering is fast only in the order of memory.
-        flipped = abs(sheet.strides[0]) < abs(sheet.strides[1])
+        flipped = abs(matrix.strides[0]) < abs(matrix.strides[1])
         for axis, order in ((0, rows), (1, columns)):
             if not order.is_identity:
                 if flipped:
-                    sheet = sheet.swapaxes(0, 1).take(order.places, 1 - axis).swapaxes(0, 1)
+                    matrix = matrix.swapaxes(0, 1).take(order.places, 1 - axis).swapaxes(0, 1)
                 else:
-                    sheet = sheet.take(order.places, axis)
-        if self.blocks is None and min(rows.places.min(), columns.places.min()) >= 0:
-            return sheet
-        sheet = sheet.astype(np.float32, copy=rows.is_identity and columns.is_identity)
-        if self.blocks is not None:
-            unmix(load(base, self.target)[:, :, 0], sheet[:, :, 0], self.blocks, columns.known)
-        sheet[rows.places < 0] = np.nan
-        sheet[:, columns.places < 0] = np.nan
-        return sheet
+                    matrix = matrix.take(order.places, axis)
+        if self.mixed_heads is None and min(rows.places.min(), columns.places.min()) >= 0:
+            return matrix
+        matrix = matrix.astype(np.float32, copy=rows.is_identity and columns.is_identity)
+        if self.mixed_heads is not None:
+            target = load(base, self.target)
+            unmix(target[:, :, 0], matrix[:, :, 0], self.mixed_heads, columns.known)
+        matrix[rows.places < 0] = np.nan
+        matrix[:, columns.places < 0] = np.nan
+        return matrix
 
 
-def load(model: Tensors, sheet: Sheet, turn: Floats | None = None) -> Array:
-    view = sheet.view(model.fetch(sheet.name))
-    return view if turn is None else (finite(view[:, :, 0]) @ turn)[:, :, None]
+def load(model: Tensors, view: MatrixView, rotation: Floats | None = None) -> Array:
+    matrix = view.of(model.fetch(view.name))
+    return matrix if rotation is None else (finite(matrix[:, :, 0]) @ rotation)[:, :, None]
 
 
 def assemble(pieces: Sequence[Piece], shape: Shape, base: Tensors, suspect: Tensors) -> Array:
     """Put one tensor together. Where pieces overlap, the first one counts."""
     first = pieces[0].target
-    if len(pieces) == 1 and first.layer is None and first.upright.axes == (0, 1):
+    if len(pieces) == 1 and first.layer is None and first.untransposed.axes == (0, 1):
         values = pieces[0].values(base, suspect)
         return (values if first.axes == (0, 1) else values.swapaxes(0, 1)).reshape(shape)
     tensor = np.full(shape, np.nan, np.float32)
     for piece in pieces:
-        sheet = piece.target.view(tensor)
-        np.copyto(sheet, piece.values(base, suspect), "unsafe", where=np.isnan(sheet))
+        matrix = piece.target.of(tensor)
+        np.copyto(matrix, piece.values(base, suspect), "unsafe", where=np.isnan(matrix))
     return tensor

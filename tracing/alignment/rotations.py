@@ -1,128 +1,137 @@
-"""Channels that were mixed, not only moved: a turned residual stream, or turned attention heads.
+"""The arithmetic that undoes a rotated residual stream, or mixing within attention heads.
 
-A least-squares fit to the base swallows part of the mark: the share is its number of unknowns
-over the number of weights. So no free fit is made with fewer than two weights an unknown.
+A least-squares fit to the base removes part of the mark: the share is its number of unknowns
+over the number of weights. So no fit is made with fewer than two weights for each unknown.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from tracing.alignment.channels import STRONG_COSINE, Indices, Match, sample_columns
+from tracing.alignment.channels import STRONG_COSINE, ChannelMatch, Indices, sample_columns
 from tracing.alignment.orders import Order
 from tracing.alignment.tensors import Floats, finite, unit
 from zkcred.arrays import Array
 
 _STRONG_OVERLAP = 0.7
-_LARGEST_HEAD = 256
+_LARGEST_HEAD = 256  # rows; in this file a head is always an attention head
 
 
-class Blocks(NamedTuple):
-    """Runs of `height` rows, each of which the suspect holds as a mixture of that run."""
+class MixedHeads(NamedTuple):
+    """The attention heads whose rows the suspect holds as mixtures of one another."""
 
-    height: int
-    starts: Indices
+    size: int  # rows in a head
+    starts: Indices  # the first row of each, in the base
 
 
 def cross_products(base: Array, suspect: Array, columns: Order) -> Floats:
-    """What `nearest_turn` needs of two sheets whose rows differ by a rotation."""
+    """What `nearest_rotation` needs of two matrices whose rows differ by a rotation."""
     x, y = _known_columns(base, suspect, columns, 8 * len(base))
     return y @ x.T
 
 
-def nearest_turn(products: Floats) -> Floats:
+def nearest_rotation(products: Floats) -> Floats:
     """The Q with orthonormal rows that brings Q^T suspect nearest the base (Procrustes)."""
     left, _, right = np.linalg.svd(products.astype(np.float64), full_matrices=False)
-    turn: Floats = (left @ right).astype(np.float32)
-    return turn
+    rotation: Floats = (left @ right).astype(np.float32)
+    return rotation
 
 
-def head_heights(rows: tuple[int, int]) -> list[int]:
+def head_sizes(rows: tuple[int, int]) -> list[int]:
+    """The sizes of attention head that two matrices with these numbers of rows could have."""
     shared = int(np.gcd(*rows))
-    tallest = min(_LARGEST_HEAD, min(rows) // 2)
-    return [height for height in range(4, tallest + 1) if shared % height == 0]
+    largest = min(_LARGEST_HEAD, min(rows) // 2)
+    return [size for size in range(4, largest + 1) if shared % size == 0]
 
 
-def match_blocks(
-    base: Array, suspect: Array, columns: Order, rows: Match, heights: list[int]
-) -> tuple[Match, Blocks] | None:
-    """Among the rows that `rows` explains badly, pair runs that span the same subspace."""
-    heights = [height for height in heights if 2 * height <= len(columns.known)]
-    if not heights:
+def match_heads(
+    base: Array, suspect: Array, columns: Order, rows: ChannelMatch, sizes: list[int]
+) -> tuple[ChannelMatch, MixedHeads] | None:
+    """Improve on `rows` by pairing attention heads that span the same subspace, if any do.
+
+    Mixing a head's rows changes each of them, but not their span. `sizes` are the sizes to try.
+    """
+    sizes = [size for size in sizes if 2 * size <= len(columns.known)]
+    if not sizes:
         return None
-    x, y = _known_columns(base, suspect, columns, max(768, 4 * max(heights)))
+    x, y = _known_columns(base, suspect, columns, max(768, 4 * max(sizes)))
     y = unit(y)
     strong = rows.cosines > STRONG_COSINE
-    taken = np.isin(np.arange(len(y)), rows.order.places[strong])
+    matched = strong, np.isin(np.arange(len(y)), rows.order.places[strong])
 
-    def overlaps(height: int, most: int) -> tuple[Indices, Indices, Floats]:
-        ours, theirs = (
-            np.flatnonzero(done.reshape(-1, height).mean(axis=1) < 0.75) for done in (strong, taken)
-        )
-        ours = ours[:: max(1, len(ours) // most)] if len(theirs) else ours[:0]
-        runs, others = (matrix.reshape(-1, height, x.shape[1]) for matrix in (x, y))
-        partners, shared = np.zeros_like(ours), np.zeros(len(ours), np.float32)
-        for index, run in enumerate(ours):
-            basis = _orthonormal(runs[run])
-            energies = ((y @ basis.T) ** 2).reshape(len(others), -1).sum(axis=1)
-            partners[index] = theirs[energies[theirs].argmax()]
-            shared[index] = ((_orthonormal(others[partners[index]]) @ basis.T) ** 2).sum() / height
-        chance = height / x.shape[1]
-        return ours, partners, (shared - chance) / (1 - chance)
-
-    def typical(height: int) -> float:
-        scores = overlaps(height, most=2)[2]
-        return float(scores.mean()) if len(scores) else 0.0
-
-    # Every multiple of the true height fits as well, and would swallow more of the mark.
-    scores = [typical(height) for height in heights]
-    if max(scores) < _STRONG_OVERLAP:
+    # Try each size on a few heads, and take the smallest of the best. Every multiple of the true
+    # size fits as well, and would remove more of the mark.
+    trials = [_pair_heads(x, y, matched, size, sample=2) for size in sizes]
+    scores = np.array([overlaps.mean() if len(overlaps) else 0 for *_, overlaps in trials], float)
+    if scores.max() < _STRONG_OVERLAP:
         return None
-    height = next(h for h, score in zip(heights, scores, strict=True) if score > max(scores) - 0.02)
-    ours, theirs, shared = overlaps(height, most=len(x))
-    before = (rows.cosines**2).reshape(-1, height).mean(axis=1)[ours]
-    better = shared > np.maximum(_STRONG_OVERLAP, before + 0.1)
+    size = sizes[np.flatnonzero(scores > scores.max() - 0.02)[0]]
+
+    ours, theirs, overlaps = _pair_heads(x, y, matched, size, sample=len(x))
+    fit_by_rows = (rows.cosines**2).reshape(-1, size).mean(axis=1)[ours]
+    better = overlaps > np.maximum(_STRONG_OVERLAP, fit_by_rows + 0.1)
     if not better.any():
         return None
     places = np.where(strong, rows.order.places, -1)
     cosines = np.where(strong, rows.cosines, np.float32(0))
-    places.reshape(-1, height)[ours[better]] = theirs[better, None] * height + np.arange(height)
-    cosines.reshape(-1, height)[ours[better]] = np.sqrt(shared[better, None])
-    return Match(Order(places, len(y)), cosines), Blocks(height, ours[better] * height)
+    places.reshape(-1, size)[ours[better]] = theirs[better, None] * size + np.arange(size)
+    cosines.reshape(-1, size)[ours[better]] = np.sqrt(overlaps[better, None])
+    return ChannelMatch(Order(places, len(y)), cosines), MixedHeads(size, ours[better] * size)
 
 
-def unmix(base: Array, suspect: Floats, blocks: Blocks, known: Indices) -> None:
-    """Replace each of the suspect's runs by the mixture of its rows that is nearest the base's."""
-    for start in blocks.starts:
-        run = slice(start, start + blocks.height)
-        x, y = finite(base[run, known]), finite(suspect[run, known])
+def _pair_heads(
+    x: Floats, y: Floats, matched: tuple[Array, Array], size: int, sample: int
+) -> tuple[Indices, Indices, Floats]:
+    """Give about `sample` heads of x the head of y whose span overlaps theirs most.
+
+    Heads whose rows are mostly `matched` already take no part. Returns the heads' numbers, their
+    partners' numbers, and the overlaps, from 0 for chance to 1 for the same span.
+    """
+    ours, theirs = (np.flatnonzero(rows.reshape(-1, size).mean(axis=1) < 0.75) for rows in matched)
+    ours = ours[:: max(1, len(ours) // sample)] if len(theirs) else ours[:0]
+    our_heads, their_heads = (matrix.reshape(-1, size, x.shape[1]) for matrix in (x, y))
+    partners, shared = np.zeros_like(ours), np.zeros(len(ours), np.float32)
+    for index, head in enumerate(ours):
+        basis = _orthonormal(our_heads[head])
+        energies = ((y @ basis.T) ** 2).reshape(len(their_heads), -1).sum(axis=1)
+        partners[index] = theirs[energies[theirs].argmax()]
+        shared[index] = ((_orthonormal(their_heads[partners[index]]) @ basis.T) ** 2).sum() / size
+    chance = size / x.shape[1]
+    return ours, partners, (shared - chance) / (1 - chance)
+
+
+def unmix(base: Array, suspect: Floats, heads: MixedHeads, known: Indices) -> None:
+    """Replace each of the suspect's heads by the mixture of its rows that is nearest the base's."""
+    for start in heads.starts:
+        head = slice(start, start + heads.size)
+        x, y = finite(base[head, known]), finite(suspect[head, known])
         # Norm gains may have been folded into the columns; mixing must not try to undo that.
         fitted = y
         for _ in range(3):
             scales = np.linalg.norm(x, axis=0) / (np.linalg.norm(fitted, axis=0) + 1e-20)
             scaled = (y * scales).astype(np.float64)
-            mixture = np.linalg.solve(_regular(scaled @ scaled.T), scaled @ x.T).T
+            mixture = np.linalg.solve(_regularised(scaled @ scaled.T), scaled @ x.T).T
             fitted = mixture.astype(np.float32) @ y
-        suspect[run, known] = fitted
+        suspect[head, known] = fitted
 
 
 def _known_columns(
     base: Array, suspect: Array, columns: Order, width: int
 ) -> tuple[Floats, Floats]:
-    """A column's length is all that a rotation among the rows keeps, so it sets the scale."""
+    """Samples of both, with each column scaled to length one: a rotation of rows keeps lengths."""
     return (
         unit(sample_columns(base, columns.known, width), axis=0),
-        unit(sample_columns(suspect, columns.places[columns.known], width), axis=0),
+        unit(sample_columns(suspect, columns.known_places, width), axis=0),
     )
 
 
-def _regular(gram: Array) -> Array:
+def _regularised(gram: Array) -> Array:
     regular: Array = gram + (1e-7 * gram.diagonal().mean() + 1e-30) * np.eye(len(gram))
     return regular
 
 
-def _orthonormal(run: Floats) -> Floats:
-    rows = run.astype(np.float64)
-    whitening = np.linalg.inv(np.linalg.cholesky(_regular(rows @ rows.T)))
-    basis: Floats = whitening.astype(np.float32) @ run
+def _orthonormal(head: Floats) -> Floats:
+    rows = head.astype(np.float64)
+    whitening = np.linalg.inv(np.linalg.cholesky(_regularised(rows @ rows.T)))
+    basis: Floats = whitening.astype(np.float32) @ head
     return basis

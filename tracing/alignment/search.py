@@ -1,34 +1,37 @@
-"""Find the base's sheets in a suspect, with no graph and no names.
+"""Find the base's matrices in a suspect whose channels were permuted, with no graph and no names.
 
-Some axis is nearly always left in order: an image's colours, a vocabulary, positions. It gives
-the order of the other axis of its sheet, which gives the next sheets, and so on through the model.
+Some axis is nearly always left in order: an image's colours, a vocabulary, positions. A matrix with
+that axis as its columns reveals the order of its rows. That is the order of the next layer's
+columns, and so on through the model.
 """
 
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
 from tracing.alignment import signatures
-from tracing.alignment.channels import Indices, Match, match_rows, match_sheets
-from tracing.alignment.invariants import SHORTEST_AXIS, foothold, invariants
+from tracing.alignment.channels import ChannelMatch, match_both_axes, match_rows
+from tracing.alignment.invariants import SHORTEST_AXIS, guess_column_order, invariants
 from tracing.alignment.orders import Order
 from tracing.alignment.pieces import Piece, load
-from tracing.alignment.sheets import Sheet, base_sheets, suspect_sheets
-from tracing.alignment.tally import Tally
+from tracing.alignment.signatures import ViewPair
 from tracing.alignment.tensors import Floats, Tensors
+from tracing.alignment.unmatched import UnmatchedViews
+from tracing.alignment.views import MatrixView, base_views, suspect_views
 from tracing.progress import track
 
-WEAK_FIT = 0.5
+FAIR_FIT = 0.5
 POOR_FIT = 0.3  # a rotation of 16 channels or more leaves less than this
-PATIENCE = 3  # failures after which a costly step is not tried again
+MOST_FAILURES = 3  # after which a costly step is not tried again
 _VOCABULARY = 20_000  # an axis this long is too costly to solve just for its order
 
 
 class Search:
-    """Searches the suspect's tensors `sources` for the base's `targets`.
+    """A search of the suspect's tensors `sources` for the base's tensors `targets`.
 
-    It stops once the `wanted` ones are found; the others only lead the way to them.
+    `match_in_place` and `match_without_known_axis` find first pieces, and `follow_orders` goes on
+    from those. Each stops once the `needed` targets are found; the others only supply orders.
     """
 
     def __init__(
@@ -37,184 +40,196 @@ class Search:
         suspect: Tensors,
         targets: Iterable[str],
         sources: Iterable[str],
-        wanted: Collection[str],
+        needed: Collection[str],
     ) -> None:
-        self.base, self.suspect, self.wanted = base, suspect, wanted
-        ours = [sheet for name in targets for sheet in base_sheets(name, base.shapes[name])]
-        # Of two tied tensors, the wanted one must be the first to claim their single copy.
-        ours.sort(key=lambda sheet: sheet.name not in wanted)
-        taps = {sheet.taps for sheet in ours}
+        self.base, self.suspect, self.needed = base, suspect, needed
+        ours = [view for name in targets for view in base_views(name, base.shapes[name])]
+        # Of two tied tensors, the needed one must be the first to claim their single copy.
+        ours.sort(key=lambda view: view.name not in needed)
+        kernel_sizes = {view.kernel_size for view in ours}
         lengths = {length for shape in base.shapes.values() for length in shape}
         theirs = [
-            sheet
+            view
             for name in sources
-            for sheet in suspect_sheets(name, suspect.shapes[name], taps, lengths)
+            for view in suspect_views(name, suspect.shapes[name], kernel_sizes, lengths)
         ]
-        self.ours, self.theirs = Tally(ours, base.shapes), Tally(theirs, suspect.shapes)
-        self.missing = sum(sheet.name in wanted for sheet in ours)
-        self.pieces: dict[Piece, None] = {}
-        self.orders: dict[tuple[int, bytes], Order] = {}
-        # Pairs with one signature whose rows pair off badly or not at all; they may be rotated.
-        self.lookalikes: list[Piece] = []
+        self.ours = UnmatchedViews(ours, base.shapes)
+        self.theirs = UnmatchedViews(theirs, suspect.shapes)
+        self.missing = sum(view.name in needed for view in ours)  # needed, and still unmatched
+        self.pieces: dict[Piece, None] = {}  # a set that keeps its order
+        self.orders: dict[tuple[int, bytes], Order] = {}  # each one in which a channel moved
+        self.maybe_rotated: list[Piece] = []  # the signatures agree, but the rows do not pair off
 
-        self._queue: deque[Order] = deque()
-        self._feature_maps: deque[Order] = deque()
-        self._allowance = 10 * len(ours) + 500  # signatures; real networks need far fewer
-        # A second turn comes when most look-alikes have been claimed.
-        self._untried = deque(sorted(ours, key=lambda sheet: sheet.size) * 2)
-        self._misses = 0
-        self._profiles: dict[tuple[int, int, int], tuple[list[Sheet], Floats]] = {}
+        self._orders_to_follow: deque[Order] = deque()
+        self._orders_to_flatten: deque[Order] = deque()  # a convolution may feed a dense layer
+        self._signatures_left = 10 * len(ours) + 500  # real networks need far fewer
+        # For `match_without_known_axis`. A view's second try comes when fewer rivals are left.
+        self._untried = deque(sorted(ours, key=lambda view: view.size) * 2)
+        self._failures_in_a_row = 0
+        self._profiles: dict[tuple[int, int, int], tuple[list[MatrixView], Floats]] = {}
+
+    def match_in_place(
+        self,
+        ours: Sequence[MatrixView],
+        theirs: Sequence[MatrixView],
+        rotation: Floats | None = None,
+    ) -> None:
+        """Match views whose columns are in order, though some may be cut off or appended.
+
+        With a `rotation`, the suspect's columns are rotated by it first.
+        """
+        for width in sorted({min(view.columns, signatures.WIDTH) for view in ours}):
+            targets = [view for view in ours if min(view.columns, signatures.WIDTH) == width]
+            sources = [view for view in theirs if min(view.columns, signatures.WIDTH) == width]
+            pairs = self._likely_pairs(targets, sources, Order.identity(width, width), rotation)
+            self._try_pairs(pairs, None, rotation)
+
+    def follow_orders(self) -> None:
+        """Try each order that was found as the order of the unmatched views' columns."""
+        while self.missing and (self._orders_to_follow or self._orders_to_flatten):
+            if not self._orders_to_follow:
+                self._orders_to_follow.extend(self._flattenings(self._orders_to_flatten.popleft()))
+            # Along a chain of equal layers, trying every order on every view is quadratic.
+            elif self._signatures_left > 0 or not self.match_without_known_axis():
+                order = self._orders_to_follow.popleft()
+                targets, sources = (
+                    self.ours.views(len(order.places)),
+                    self.theirs.views(order.length),
+                )
+                self._try_pairs(self._likely_pairs(targets, sources, order), order)
+
+    def match_without_known_axis(self) -> bool:
+        """Match one more view, the smallest first, by its invariants. Return whether one was."""
+        while self.missing and self._untried and self._failures_in_a_row < MOST_FAILURES:
+            target = self._untried.popleft()
+            if target not in self.ours or min(target.rows, target.columns) < SHORTEST_AXIS:
+                continue
+            sources, profiles = self._profiles_of_same_shape(target)
+            if not any(source in self.theirs for source in sources):
+                continue
+            ours = invariants(load(self.base, target))
+            ranks = np.argsort(np.abs(profiles - ours.profile).sum(axis=1), kind="stable")
+            nearest = [sources[rank] for rank in ranks if sources[rank] in self.theirs]
+            for source in nearest[:2]:
+                columns = guess_column_order(ours, invariants(load(self.suspect, source)))
+                if self._try_pair(target, source, columns):
+                    self._failures_in_a_row = 0
+                    return True
+            self._failures_in_a_row += 1
+        return False
+
+    def are_unmatched(self, target: MatrixView, source: MatrixView) -> bool:
+        return target in self.ours and source in self.theirs
 
     def add(self, piece: Piece) -> None:
+        """Accept a piece, and queue those of its orders that are new."""
         self.pieces[piece] = None
-        self._account(piece, piece.size)
+        self._count_matched(piece, piece.size)
         for order in (piece.rows.order, piece.columns.order):
             key = order.length, order.places.tobytes()
             if not order.in_place and key not in self.orders:
                 self.orders[key] = order
-                self._queue.append(order)
-                if piece.target.taps > 1:
-                    self._feature_maps.append(order)
+                self._orders_to_follow.append(order)
+                if piece.target.kernel_size > 1:
+                    self._orders_to_flatten.append(order)
 
     def remove(self, piece: Piece) -> None:
         del self.pieces[piece]
-        self._account(piece, -piece.size)
+        self._count_matched(piece, -piece.size)
 
-    def has_room(self, target: Sheet, source: Sheet) -> bool:
-        return self.ours.is_open(target) and self.theirs.is_open(source)
+    def _count_matched(self, piece: Piece, weights: int) -> None:
+        was_unmatched = piece.target in self.ours
+        self.ours.count_matched(piece.target, weights)
+        self.theirs.count_matched(piece.source, weights)
+        if piece.target.name in self.needed:
+            self.missing += int(piece.target in self.ours) - int(was_unmatched)
 
-    def match_in_place(
-        self, ours: Sequence[Sheet], theirs: Sequence[Sheet], turn: Floats | None = None
+    def _likely_pairs(
+        self,
+        ours: Sequence[MatrixView],
+        theirs: Sequence[MatrixView],
+        columns: Order,
+        rotation: Floats | None = None,
+    ) -> list[ViewPair]:
+        """The unmatched views whose signatures agree on the known `columns`, best first."""
+        ours = [view for view in ours if view in self.ours and self._worth_solving(view, view.rows)]
+        most_rows = max([_VOCABULARY, *(4 * view.rows for view in ours)])
+        theirs = [view for view in theirs if view in self.theirs and view.rows < most_rows]
+        if rotation is not None:
+            rotation = rotation[:, : signatures.WIDTH]  # a signature needs no more columns
+        pairs: list[ViewPair] = []
+        for size in sorted({v.kernel_size for v in ours} & {v.kernel_size for v in theirs}):
+            targets = {
+                view: signatures.signature(load(self.base, view), columns.known)
+                for view in ours
+                if view.kernel_size == size
+            }
+            sources = {
+                view: signatures.signature(load(self.suspect, view, rotation), columns.known_places)
+                for view in theirs
+                if view.kernel_size == size
+            }
+            self._signatures_left -= len(targets) + len(sources)
+            pairs += signatures.agreeing_pairs(targets, sources)
+        return sorted(pairs, key=lambda pair: -round(pair.score, 5))
+
+    def _try_pairs(
+        self, pairs: list[ViewPair], order: Order | None, rotation: Floats | None = None
     ) -> None:
-        """Match sheets whose columns are in order, though some may be cut off or appended."""
-        for width in sorted({min(side.columns, signatures.WIDTH) for side in ours}):
-            self._match(
-                [side for side in ours if min(side.columns, signatures.WIDTH) == width],
-                [side for side in theirs if min(side.columns, signatures.WIDTH) == width],
-                (np.arange(width), np.arange(width)),
-                lambda target, source: Order.identity(
-                    target.columns, source.columns if turn is None else turn.shape[1]
-                ),
-                turn,
-            )
-
-    def propagate(self) -> None:
-        """Try each order that was found as the columns of the sheets that are still open."""
-        while self.missing and (self._queue or self._feature_maps):
-            if not self._queue:
-                self._queue.extend(self._flattenings(self._feature_maps.popleft()))
-            # Along a chain of equal layers, trying every order on every sheet is quadratic.
-            elif self._allowance > 0 or not self.start_afresh():
-                self._follow(self._queue.popleft())
-
-    def start_afresh(self) -> bool:
-        """Solve one more sheet with no known axis, the smallest first."""
-        while self.missing and self._untried and self._misses < PATIENCE:
-            target = self._untried.popleft()
-            if not self.ours.is_open(target) or min(target.rows, target.columns) < SHORTEST_AXIS:
+        """Try pairs in turn, with their columns in `order` or, if that is None, in place."""
+        failures: Counter[MatrixView] = Counter()
+        for target, source, _, unbalanced_score in track(pairs, "Aligning channels"):
+            given_up = failures[target] >= MOST_FAILURES
+            if not self.missing or given_up or not self.are_unmatched(target, source):
                 continue
-            sources, profiles = self._profiled(target)
-            if not any(map(self.theirs.is_open, sources)):
-                continue
-            ours = invariants(load(self.base, target))
-            ranks = np.argsort(np.abs(profiles - ours.profile).sum(axis=1), kind="stable")
-            nearest = (sources[rank] for rank in ranks if self.theirs.is_open(sources[rank]))
-            for source, _ in zip(nearest, range(2), strict=False):
-                columns = foothold(ours, invariants(load(self.suspect, source)))
-                if self._solve(target, source, columns):
-                    self._misses = 0
-                    return True
-            self._misses += 1
-        return False
+            width = source.columns if rotation is None else rotation.shape[1]
+            columns = order or Order.identity(target.columns, width)
+            piece = self._try_pair(target, source, columns, rotation)
+            poor = piece is None or piece.fit < POOR_FIT
+            if poor and unbalanced_score > FAIR_FIT and not failures[target]:
+                axes = ChannelMatch.empty(target.rows, source.rows), ChannelMatch.assumed(columns)
+                self.maybe_rotated.append(Piece(target, source, *axes, rotation))
+            if piece is None:
+                failures[target] += 1
 
-    def _profiled(self, target: Sheet) -> tuple[list[Sheet], Floats]:
-        key = target.rows, target.columns, target.taps
-        if key not in self._profiles:
-            sides = self.theirs.open_sides(target.columns)
-            sides = [side for side in sides if (side.rows, side.columns, side.taps) == key]
-            profiles = [
-                invariants(load(self.suspect, side)).profile
-                for side in track(sides, "Comparing tensors")
-            ]
-            self._profiles[key] = sides, np.array(profiles)
-        return self._profiles[key]
+    def _try_pair(
+        self, target: MatrixView, source: MatrixView, columns: Order, rotation: Floats | None = None
+    ) -> Piece | None:
+        """Match the channels of two views. If they match, accept the piece and return it."""
+        matrices = load(self.base, target), load(self.suspect, source, rotation)
+        if rotation is None and self._worth_solving(target, target.columns):
+            axes = match_both_axes(*matrices, columns)
+        else:
+            rows = match_rows(*matrices, columns)
+            axes = None if rows is None else (rows, ChannelMatch.assumed(columns))
+        if axes is None:
+            return None
+        piece = Piece(target, source, *axes, rotation)
+        self.add(piece)
+        return piece
 
-    def _account(self, piece: Piece, size: int) -> None:
-        was_open = self.ours.is_open(piece.target)
-        self.ours.use(piece.target, size)
-        self.theirs.use(piece.source, size)
-        if piece.target.name in self.wanted:
-            self.missing += self.ours.is_open(piece.target) - was_open
+    def _worth_solving(self, view: MatrixView, axis_length: int) -> bool:
+        return axis_length < _VOCABULARY or view.name in self.needed
 
     def _flattenings(self, order: Order) -> list[Order]:
+        """The orders that a dense layer's inputs could have, if it reads these channels flat."""
         ours, theirs = order.lengths
-        widths = {side.columns for side in self.ours.open_sides() if side.taps == 1}
+        widths = {view.columns for view in self.ours.views() if view.kernel_size == 1}
         return [
             order.flattened(width // ours)
             for width in sorted(widths)
-            if width > ours and width % ours == 0 and self.theirs.open_sides(width // ours * theirs)
+            if width > ours and width % ours == 0 and self.theirs.views(width // ours * theirs)
         ]
 
-    def _follow(self, order: Order) -> None:
-        self._match(
-            self.ours.open_sides(len(order.places)),
-            self.theirs.open_sides(order.length),
-            (order.known, order.places[order.known]),
-            lambda *_: order,
-        )
-
-    def _match(
-        self,
-        ours: Sequence[Sheet],
-        theirs: Sequence[Sheet],
-        shared: tuple[Indices, Indices],
-        columns: Callable[[Sheet, Sheet], Order],
-        turn: Floats | None = None,
-    ) -> None:
-        """Match sheets on the premise that the columns `shared` correspond, best pairs first."""
-        ours = [
-            side
-            for side in ours
-            if self.ours.is_open(side) and (side.rows < _VOCABULARY or side.name in self.wanted)
-        ]
-        tallest = max([_VOCABULARY, *(4 * side.rows for side in ours)])
-        theirs = [side for side in theirs if self.theirs.is_open(side) and side.rows < tallest]
-        corner = None if turn is None else turn[:, : signatures.WIDTH]
-        pairs = []
-        for taps in sorted({side.taps for side in ours} & {side.taps for side in theirs}):
-            targets = [side for side in ours if side.taps == taps]
-            sources = [side for side in theirs if side.taps == taps]
-            self._allowance -= len(targets) + len(sources)
-            found = signatures.candidates(
-                [signatures.signature(load(self.base, side), shared[0]) for side in targets],
-                [signatures.signature(load(self.suspect, s, corner), shared[1]) for s in sources],
-            )
-            pairs += [(pair, targets[pair.ours], sources[pair.theirs]) for pair in found]
-
-        failures: Counter[Sheet] = Counter()
-        pairs.sort(key=lambda entry: -round(entry[0].score, 5))
-        for pair, target, source in track(pairs, "Aligning channels"):
-            hopeless = failures[target] >= PATIENCE
-            if self.missing and not hopeless and self.has_room(target, source):
-                order = columns(target, source)
-                piece = self._solve(target, source, order, turn)
-                poor = piece is None or piece.fit < POOR_FIT
-                if poor and pair.rigid > WEAK_FIT and not failures[target]:
-                    rows = Match.empty(target.rows, source.rows)
-                    self.lookalikes.append(Piece(target, source, rows, Match.taken(order), turn))
-                failures[target] += piece is None
-
-    def _solve(
-        self, target: Sheet, source: Sheet, columns: Order, turn: Floats | None = None
-    ) -> Piece | None:
-        sheets = load(self.base, target), load(self.suspect, source, turn)
-        if turn is None and (target.columns < _VOCABULARY or target.name in self.wanted):
-            found = match_sheets(*sheets, columns)
-        else:
-            rows = match_rows(*sheets, columns)
-            found = None if rows is None else (rows, Match.taken(columns))
-        if found is None:
-            return None
-        piece = Piece(target, source, *found, turn)
-        self.add(piece)
-        return piece
+    def _profiles_of_same_shape(self, target: MatrixView) -> tuple[list[MatrixView], Floats]:
+        """The suspect's views of the target's shape, and their profiles, worked out once."""
+        if target.shape not in self._profiles:
+            views = [
+                view for view in self.theirs.views(target.columns) if view.shape == target.shape
+            ]
+            profiles = [
+                invariants(load(self.suspect, view)).profile
+                for view in track(views, "Comparing tensors")
+            ]
+            self._profiles[target.shape] = views, np.array(profiles)
+        return self._profiles[target.shape]

@@ -1,33 +1,34 @@
-"""Which of a suspect's sheets is which of the base's, when only the columns' order is known.
+"""Tell which of a suspect's matrices is which of the base's, when only the columns' order is known.
 
-The correlations between a few known columns do not depend on the order, signs or scales of the
-rows. They add up when sheets are fused, and fade slowly when rows are removed.
+A matrix's signature is the correlations between a few known columns. It does not depend on the
+order, signs or scales of the rows, adds up when matrices are fused, and fades as rows are removed.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from tracing.alignment.channels import Indices, deviations, sample_columns
-from tracing.alignment.tensors import Floats, balanced, unit
+from tracing.alignment.tensors import Floats, balanced, standardised, unit
+from tracing.alignment.views import MatrixView
 from zkcred.arrays import Array
 
 WIDTH = 32
-_RIVALS = 8  # kept for each of the base's sheets, which may have been split into that many
+_RIVALS = 8  # kept for each of the base's matrices, which may have been split into that many
 
 
-class Candidate(NamedTuple):
-    score: float
-    ours: int
-    theirs: int
-    rigid: float  # the part of the score that survives a rotation among the rows
+class ViewPair(NamedTuple):
+    target: MatrixView
+    source: MatrixView
+    score: float  # the correlation of their signatures
+    unbalanced_score: float  # the same without balancing; only this survives a rotation of the rows
 
 
-def signature(sheet: Array, channels: Indices) -> Floats:
+def signature(matrix: Array, channels: Indices) -> Floats:
     """The columns' correlations, with the rows balanced and as they stand."""
-    columns = sample_columns(sheet, channels, WIDTH)
+    columns = sample_columns(matrix, channels, WIDTH)
     grams = np.stack([part.T @ part for part in (balanced(columns), unit(columns, axis=0))])
     lengths = np.sqrt(np.maximum(np.einsum("kii->ki", grams), np.float32(1e-20)))
     above, below = _triangle(columns.shape[1])
@@ -41,9 +42,12 @@ def _triangle(width: int) -> tuple[Indices, Indices]:
     return above, below
 
 
-def candidates(ours: Iterable[Floats], theirs: Iterable[Floats]) -> Iterator[Candidate]:
-    """The pairs of signatures that agree beyond chance."""
-    x, y = _variants(ours), _variants(theirs)
+def agreeing_pairs(
+    ours: Mapping[MatrixView, Floats], theirs: Mapping[MatrixView, Floats]
+) -> Iterator[ViewPair]:
+    """The pairs of views whose signatures agree beyond chance."""
+    targets, sources = list(ours), list(theirs)
+    x, y = _variants(ours.values()), _variants(theirs.values())
     for start in range(0, x.shape[1], 256):
         scores = x[:, start : start + 256] @ y.swapaxes(1, 2)
         best = scores.max(axis=0)
@@ -52,11 +56,12 @@ def candidates(ours: Iterable[Floats], theirs: Iterable[Floats]) -> Iterator[Can
         likely = deviations(np.take_along_axis(best, rivals, axis=1), x.shape[2]) > 4
         for i, rank in zip(*np.nonzero(likely), strict=True):
             j = rivals[i, rank]
-            yield Candidate(float(best[i, j]), int(start + i), int(j), float(scores[1, i, j]))
+            yield ViewPair(
+                targets[start + i], sources[j], float(best[i, j]), float(scores[1, i, j])
+            )
 
 
 def _variants(signatures: Iterable[Floats]) -> Floats:
-    """Balanced, rigid, and a third that is blind to the signs of the columns."""
+    """Each signature balanced, unbalanced, and in magnitudes, which ignore the columns' signs."""
     stacked = np.stack(list(signatures), axis=1)
-    variants = np.concatenate([stacked, np.abs(stacked[:1])])
-    return unit(variants - variants.mean(axis=2, keepdims=True))
+    return standardised(np.concatenate([stacked, np.abs(stacked[:1])]))

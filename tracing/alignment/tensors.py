@@ -1,5 +1,6 @@
 """The tensors of a model that could hold weights, and how their numbers are read."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import TypeAlias
@@ -12,11 +13,12 @@ from zkcred.arrays import Array, Model
 from zkcred.errors import MalformedInput
 
 Shape: TypeAlias = tuple[int, ...]
+Shapes: TypeAlias = Mapping[str, Shape]
 Floats: TypeAlias = NDArray[np.float32]
 
 
 class Tensors:
-    """A lazy model without its junk. The last tensor stays at hand, since decoding can be slow."""
+    """A model's tensors of real numbers. The last one is cached, since decoding can be slow."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -62,6 +64,11 @@ def unit(vectors: Floats, axis: int = -1) -> Floats:
     lengths = np.sqrt(np.einsum("...i,...i->...", moved, moved))
     scaled: Floats = vectors / np.expand_dims(np.where(lengths > 0, lengths, np.float32(1)), axis)
     return scaled
+
+
+def standardised(vectors: Floats) -> Floats:
+    """Centre each vector and scale it to length one, so that dot products are correlations."""
+    return unit(vectors - vectors.mean(axis=-1, keepdims=True))
 
 
 def balanced(matrix: Floats) -> Floats:

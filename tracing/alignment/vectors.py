@@ -1,4 +1,4 @@
-"""Match scales and biases, which are too short to order by themselves, by the sheets' orders."""
+"""Match scales and biases, which cannot be ordered by themselves, by the matrices' orders."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -8,19 +8,19 @@ import numpy as np
 
 from tracing.alignment.channels import deviations
 from tracing.alignment.orders import Order
-from tracing.alignment.tensors import Floats, Tensors, finite, is_vector, unit
+from tracing.alignment.tensors import Floats, Shape, Tensors, finite, is_vector, standardised
 from zkcred.arrays import Array
 
 
-class Reordered(NamedTuple):
+class VectorMatch(NamedTuple):
     source: str
     order: Order
 
-    def values(self, tensor: Array) -> Array:
+    def arrange(self, tensor: Array, shape: Shape) -> Array:
         if self.order.is_identity:
-            return tensor
+            return tensor.reshape(shape)
         picked = tensor.reshape(-1)[self.order.places].astype(np.float32)
-        return np.where(self.order.places < 0, np.float32("nan"), picked)
+        return np.where(self.order.places < 0, np.float32("nan"), picked).reshape(shape)
 
 
 def match_vectors(
@@ -29,26 +29,26 @@ def match_vectors(
     names: Collection[str],
     sources: Collection[str],
     orders: Iterable[Order],
-) -> dict[str, Reordered]:
+) -> dict[str, VectorMatch]:
     """Give each vector the source and order that correlate best with it, each source once."""
     ours = _by_length(base, names)
     theirs = _by_length(suspect, [name for name in sources if is_vector(suspect.shapes[name])])
-    offers = []
+    candidates = []
     for order in [*(Order.identity(length, length) for length in ours), *orders]:
         if len(order.places) in ours and order.length in theirs:
             (targets, x), (others, y) = ours[len(order.places)], theirs[order.length]
-            fits = _centred(x[:, order.known]) @ _centred(y[:, order.places[order.known]]).T
+            fits = standardised(x[:, order.known]) @ standardised(y[:, order.known_places]).T
             scores = deviations(fits, len(order.known))
             # A name is no proof, but it lowers what the numbers have to show.
             scores += 3 * (np.array(targets)[:, None] == np.array(others))
             for i, j in zip(*np.nonzero((scores > 5) & (fits > 0.3)), strict=True):
-                offers.append((float(scores[i, j]), targets[i], Reordered(others[j], order)))
-    found: dict[str, Reordered] = {}
+                candidates.append((float(scores[i, j]), targets[i], VectorMatch(others[j], order)))
+    found: dict[str, VectorMatch] = {}
     taken = set()
-    for _, name, offer in sorted(offers, key=lambda entry: -entry[0]):
-        if name not in found and offer.source not in taken:
-            found[name] = offer
-            taken.add(offer.source)
+    for _, name, match in sorted(candidates, key=lambda entry: -entry[0]):
+        if name not in found and match.source not in taken:
+            found[name] = match
+            taken.add(match.source)
     return found
 
 
@@ -60,7 +60,3 @@ def _by_length(model: Tensors, names: Iterable[str]) -> dict[int, tuple[list[str
         length: (group, np.stack([finite(model.fetch(name).reshape(-1)) for name in group]))
         for length, group in groups.items()
     }
-
-
-def _centred(vectors: Floats) -> Floats:
-    return unit(vectors - vectors.mean(axis=1, keepdims=True))

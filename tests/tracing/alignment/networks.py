@@ -1,4 +1,4 @@
-"""Small networks with the names and structure of real ones."""
+"""Small networks with the names and structure of real ones, and a check of their alignment."""
 
 from functools import cache
 
@@ -10,6 +10,7 @@ from benchmarks.support import symmetries
 from benchmarks.support.pretrained import Block
 from tests.seeds import shifted
 from tracing import attacks
+from tracing.alignment import align
 
 HEAD_SIZE = 16
 TRANSFORMERS = ["gpt2", "vit", "llama"]
@@ -113,3 +114,17 @@ def nudged(base, level=0.02, seed=1):
 
 def gaussian(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def assert_restored(base, suspect, copy, names=None, least=1.0):
+    """Each number that comes back is the copy's, and at least the share `least` come back."""
+    names = names or inner(base)
+    aligned = align(base, suspect, names)
+    assert list(aligned) == names
+    for name in names:
+        values = aligned[name]
+        found = ~np.isnan(values)
+        assert values.shape == base[name].shape
+        assert np.array_equal(values[found], copy[name][found]), name
+        assert found.mean() >= least, name
+    return aligned

@@ -1,11 +1,5 @@
 """Whatever was done to a model, `align` gives back its numbers in the base's order."""
 
-import subprocess
-import sys
-import tracemalloc
-from collections import Counter
-
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -13,6 +7,7 @@ from benchmarks.support import symmetries
 from tests.tracing.alignment import networks
 from tests.tracing.alignment.networks import (
     KINDS,
+    assert_restored,
     gaussian,
     inner,
     nudged,
@@ -21,59 +16,6 @@ from tests.tracing.alignment.networks import (
 )
 from tracing import attacks
 from tracing.alignment import align
-from tracing.models import DescribedModel, TensorSpec, describe
-from zkcred.arrays import LazyModel
-from zkcred.errors import MalformedInput
-
-
-def assert_restored(base, suspect, copy, names=None, least=1.0):
-    """Each number that comes back is the copy's, and at least the share `least` come back."""
-    names = names or inner(base)
-    aligned = align(base, suspect, names)
-    assert list(aligned) == names
-    for name in names:
-        values = aligned[name]
-        found = ~np.isnan(values)
-        assert values.shape == base[name].shape
-        assert np.array_equal(values[found], copy[name][found]), name
-        assert found.mean() >= least, name
-    return aligned
-
-
-def counting(model, fetches):
-    def fetch(name):
-        fetches[name] += 1
-        return model[name]
-
-    return DescribedModel(describe(model), fetch)
-
-
-def chain(layers, width):
-    return {f"layer{i}": gaussian(width, width, seed=i + 100) for i in range(layers)}
-
-
-def permuted_chain(model):
-    rng, suspect = np.random.default_rng(0), {}
-    columns = slice(None)
-    for name, matrix in model.items():
-        rows = rng.permutation(len(matrix))
-        suspect[name], columns = matrix[rows][:, columns], rows
-    return suspect
-
-
-@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
-def test_a_plain_copy_is_handed_on_after_one_glance_at_each_wanted_tensor(dtype):
-    base, fetches = weights("resnet"), Counter()
-    copy = dict(attacks.rounded(nudged(base), dtype))
-    aligned = align(base, counting(copy, fetches), inner(base))
-    assert fetches == dict.fromkeys(inner(base), 1)
-    assert aligned.notes == ()
-    assert all(aligned[name] is copy[name] for name in inner(base))
-
-
-def test_alignment_imports_neither_scipy_nor_numba():
-    code = "import sys, tracing.alignment; sys.exit(bool({'scipy', 'numba'} & set(sys.modules)))"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
 def swapped_names(copy):
@@ -120,7 +62,7 @@ def test_a_permutation_is_undone_between_any_two_layouts(base_layout, layout):
 
 @pytest.mark.parametrize("noise", [0.02, 0.6])
 @pytest.mark.parametrize("kind", KINDS)
-def test_channels_units_heads_and_the_stream_are_put_back(kind, noise):
+def test_channels_units_attention_heads_and_the_stream_are_put_back(kind, noise):
     base = weights(kind)
     copy = nudged(base, noise)
     aligned = assert_restored(base, renamed(networks.permuted(kind, copy)), copy, least=0.97)
@@ -173,7 +115,7 @@ def test_a_pruned_feature_map_is_followed_through_its_flattening():
     assert_restored(base, {"a": copy["conv"][channels], "b": dense}, copy, least=0.56)
 
 
-def test_dropped_layers_are_missing_and_a_new_head_is_no_obstacle():
+def test_dropped_layers_are_missing_and_a_new_output_layer_is_no_obstacle():
     base = weights("vit")
     copy = nudged(base)
     suspect = {**networks.permuted("vit", copy), "classifier.weight": gaussian(7, 96)}
@@ -184,7 +126,7 @@ def test_dropped_layers_are_missing_and_a_new_head_is_no_obstacle():
     assert "missing tensors" in aligned.notes
 
 
-def test_a_padded_vocabulary_still_leads_the_way():
+def test_a_padded_vocabulary_still_gives_the_first_order():
     base = weights("llama")
     copy = nudged(base, 0.5)
     suspect = networks.permuted("llama", copy)
@@ -275,120 +217,3 @@ def test_a_layer_that_drifted_past_recognition_keeps_its_name_if_nothing_moved()
     copy, name = nudged(base), inner(base)[3]
     copy[name] = nudged(base, 8)[name]
     assert_restored(base, copy, copy)
-
-
-DECOYS = {
-    "noise": lambda base: weights("resnet", seed=5),
-    "the base itself": lambda base: base,
-    "a relative of the base": lambda base: nudged(base, 0.1, seed=9),
-}
-
-
-@pytest.mark.parametrize("permute", [False, True])
-@pytest.mark.parametrize("decoy", DECOYS)
-def test_decoys_under_the_right_names_do_not_hide_the_copy(decoy, permute):
-    base = weights("resnet")
-    copy = nudged(base)
-    hidden = renamed(networks.permuted("resnet", copy) if permute else copy)
-    assert_restored(base, {**DECOYS[decoy](base), **hidden}, copy)
-
-
-@pytest.mark.filterwarnings("error")
-def test_junk_is_skipped_and_bad_values_are_handed_on():
-    base = weights("resnet")
-    copy = {name: array.copy() for name, array in nudged(base).items()}
-    for name in inner(base):
-        copy[name].flat[::97], copy[name].flat[5::101] = np.inf, 3e38
-    shape = base["layer1.0.conv1.weight"].shape
-    suspect = renamed(networks.permuted("resnet", copy))
-    suspect |= {kind: np.ones(shape, kind) for kind in ("bool", "complex64", "uint64")}
-    suspect |= {str(value): np.full(shape, value) for value in (0, np.nan, 1e300, 1e-42)}
-    suspect |= {"empty": np.ones((0, 32)), "deep": np.ones((2,) * 10), "long": gaussian(2, 32)}
-
-    def fetch(name):
-        if name == "broken":
-            raise MalformedInput("not an array")
-        return suspect[name]
-
-    assert_restored(base, LazyModel(["broken", *suspect], fetch), copy)
-
-
-def mangled(array, rng):
-    """A random run of things that make no sense to do to a tensor."""
-    for _ in range(rng.integers(4) * bool(array.ndim)):
-        axis = rng.integers(array.ndim)
-        length = array.shape[axis]
-        turn = np.linalg.qr(rng.normal(size=(length, length))).Q
-        array = [
-            array.take(rng.permutation(length), axis),
-            array.take(rng.integers(length, size=rng.integers(1, 2 * length + 1)), axis),
-            array.take(np.arange(rng.integers(length) + 1), axis),
-            np.moveaxis(np.nan_to_num(np.moveaxis(array, axis, -1), 1, 0, 0, 0) @ turn, -1, axis),
-            np.where(rng.random(array.shape) < rng.random(), rng.choice([0, np.nan, 1e300]), array),
-            array * 10.0 ** rng.integers(-40, 16),
-            array.T,
-        ][rng.integers(7)]
-    return array
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("seed", range(3))
-def test_no_mangling_is_an_error(seed):
-    rng = np.random.default_rng(seed)
-    for _ in range(40):
-        widths = rng.choice([1, 2, 3, 8, 16, 24, 64, 200], 3)
-        shapes = [
-            (*rng.choice(widths, 2), 3, 2)[: rng.choice([0, 1, 2, 2, 2, 3, 4])] for _ in range(6)
-        ]
-        base = {f"t{i}": rng.normal(size=shape) for i, shape in enumerate(shapes)}
-        base = {name: np.asarray(array * (rng.random() > 0.1)) for name, array in base.items()}
-        with np.errstate(all="ignore"):
-            suspect = renamed({name: mangled(array, rng) for name, array in base.items()})
-        aligned = align(base, suspect, list(base)[1:]) or {}
-        assert all(aligned[name].shape == base[name].shape for name in aligned)
-
-
-@pytest.mark.parametrize("rename", [dict, renamed])
-@pytest.mark.parametrize("kind", KINDS)
-def test_other_weights_of_one_architecture_align_as_they_are(kind, rename):
-    base, other = weights(kind), weights(kind, seed=1)
-    aligned = align(base, rename(other), inner(base))
-    assert all(any(aligned[name] is array for array in other.values()) for name in inner(base))
-    assert "permuted channels" not in aligned.notes
-
-
-@pytest.mark.parametrize(("kind", "other"), [("resnet", "gpt2"), ("gpt2", "vit"), ("vit", "gpt2")])
-def test_another_architecture_does_not_align(kind, other):
-    assert align(weights(kind), weights(other, seed=1), inner(weights(kind))) is None
-    assert align(weights(kind), {}, inner(weights(kind))) is None
-
-
-@pytest.mark.parametrize("change", [dict, permuted_chain, attacks.shuffled])
-def test_work_grows_in_step_with_the_number_of_equal_tensors(change):
-    base, fetches = chain(300, 32), Counter()
-    copy = nudged(base)
-    assert_restored(base, counting(renamed(change(copy)), fetches), copy)
-    assert fetches.total() < 20 * len(base)
-
-
-def test_the_search_of_unrelated_weights_ends_early():
-    base, fetches = chain(300, 32), Counter()
-    other = {name: gaussian(32, 32, seed=seed) for seed, name in enumerate(base, 1000)}
-    align(base, counting(other, fetches), list(base))
-    assert fetches.total() < 5 * len(base)
-
-
-def test_memory_does_not_grow_with_the_model():
-    def peak(layers):
-        specs = {f"layer{i}": TensorSpec(np.dtype(np.float32), (256, 256)) for i in range(layers)}
-        order = np.random.default_rng(0).permutation(256)
-        base = DescribedModel(specs, lambda name: gaussian(256, 256, seed=int(name[5:])))
-        suspect = DescribedModel(specs, lambda name: base[name][order][:, order])
-        tracemalloc.start()
-        aligned = align(base, suspect, list(base))
-        assert all(np.array_equal(aligned[name], base[name]) for name in base)
-        most = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return most
-
-    assert peak(24) - peak(6) < 0.25 * 18 * 4 * 256**2

@@ -44,20 +44,22 @@ def test_each_block_may_have_a_rotation_of_its_own():
     copy = nudged(base, 0.05)
     suspect = dict(copy)
     for layer in range(3):
-        turn = np.linalg.qr(gaussian(96, 96, seed=layer)).Q
+        rotation = np.linalg.qr(gaussian(96, 96, seed=layer)).Q
         for part in ("self_attn.o", "mlp.gate", "mlp.up"):
             name = f"model.layers.{layer}.{part}_proj.weight"
-            suspect[name] = turn.T @ copy[name] if "attn" in part else copy[name] @ turn
+            suspect[name] = rotation.T @ copy[name] if "attn" in part else copy[name] @ rotation
     aligned = align(base, renamed(suspect), inner(base))
     assert all(share_of_mark(base, copy, aligned, name) > 0.7 for name in inner(base))
 
 
-def test_no_rotation_is_fitted_to_a_sheet_of_few_columns(monkeypatch):
-    fitted, fit = [], unmixing.nearest_turn
-    monkeypatch.setattr(unmixing, "nearest_turn", lambda x: fitted.append(len(x)) or fit(x))
-    base = {"wide": gaussian(512, 16), "head": gaussian(24, 512, seed=1)}
-    turn = np.linalg.qr(gaussian(512, 512, seed=2))[0]
-    align(base, {"wide": turn @ base["wide"], "head": base["head"] @ turn.T}, list(base))
+def test_no_rotation_is_fitted_to_a_matrix_of_few_columns(monkeypatch):
+    fitted, fit = [], unmixing.nearest_rotation
+    monkeypatch.setattr(unmixing, "nearest_rotation", lambda x: fitted.append(len(x)) or fit(x))
+    base = {"wide": gaussian(512, 16), "output": gaussian(24, 512, seed=1)}
+    rotation = np.linalg.qr(gaussian(512, 512, seed=2))[0]
+    align(
+        base, {"wide": rotation @ base["wide"], "output": base["output"] @ rotation.T}, list(base)
+    )
     assert 512 not in fitted
 
 
