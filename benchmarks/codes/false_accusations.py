@@ -19,7 +19,7 @@ from tracing.forecast.simulation import ATTACKS, forge
 
 BUDGET = Fraction(1, 20)
 SIGNIFICANCE = 1e-3
-# A short code and few recipients, so that innocents often reach the hard decoder's side rows.
+# A short code and few recipients, so that innocents are often among the hard decoder's given rows.
 LENGTH, COLLUDERS, RECIPIENTS = 128, 3, 24
 VICTIM = RECIPIENTS - 1
 REPORTS = 40

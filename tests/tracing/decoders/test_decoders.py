@@ -51,7 +51,7 @@ def test_the_hard_decoder_survives_a_strategy_that_looks_like_an_inversion(seed)
     assert set() < named(2.0 * (word ^ (rng.random(4096) < 0.04)) - 1, code) <= set(range(8))
 
 
-def test_side_rows_name_colluders_whom_the_first_table_misses():
+def test_given_rows_name_colluders_whom_the_first_table_misses():
     code = Code(Scheme(1200, 8, decoders=(("hard", 1),)), KEY)
     word = forge(code.rows(range(8)), "majority", 0.04, np.random.default_rng(0))
     first = standard_scores(word, code, range(8), decoder="hard")

@@ -16,7 +16,7 @@ def test_rounds_that_are_each_lost_in_the_noise_are_found_together():
     assert values @ ROW / np.linalg.norm(values) > 11  # the best weights give 14.3
 
 
-def test_a_faint_echo_is_no_mark_however_clearly_it_reads():
+def test_a_faint_trace_in_the_base_is_no_mark_however_clearly_it_reads():
     values, note = combine(readouts([0, 0.05, -0.08, 0.03], 0.001))
     assert np.isnan(values).all()
     assert note == "no round's mark"

@@ -14,7 +14,7 @@ from tracing.carriers.rounds.history import History
 from tracing.carriers.rounds.pilots import PILOTS, combine, with_pilots
 from tracing.carriers.rounds.reference import likeness, reference
 from tracing.carriers.spread.marking import mark
-from tracing.carriers.spread.pattern import Tally
+from tracing.carriers.spread.pattern import SignEstimator
 from tracing.carriers.spread.reading import residuals
 from tracing.carriers.spread.sites import Site
 from tracing.carriers.spread.survey import survey
@@ -87,13 +87,15 @@ class RoundsCarrier:
             return None
         sites, aligned = match.sites, match.aligned
         unmarked = reference(list(bases.values()), aligned, sites)
-        tallies = [Tally(self._key(n), context.length + PILOTS) for n in range(1, max(bases) + 1)]
+        estimators = [
+            SignEstimator(self._key(n), context.length + PILOTS) for n in range(1, max(bases) + 1)
+        ]
         count, agreeing = 0, 0.0
         for residual in residuals(unmarked, aligned, sites, context.key):
-            for tally in tallies:
-                tally.add(residual.start, residual.evidence, residual.precision)
+            for estimator in estimators:
+                estimator.add(residual.start, residual.evidence, residual.precision)
             count, agreeing = count + residual.read, agreeing + residual.agreeing
-        values, note = combine(np.stack([tally.values() for tally in tallies]))
+        values, note = combine(np.stack([estimator.values() for estimator in estimators]))
         total, notes = sum(site.size for site in sites), (*aligned.notes, note)
         return Readout(values, Coverage("weights", count, total, agreeing / max(count, 1), notes))
 

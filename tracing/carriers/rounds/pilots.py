@@ -10,8 +10,8 @@ from tracing.carriers.interface import Row, Values
 PILOTS = 256
 
 _SIGNIFICANT = 4.0  # standard errors; a mark with fainter pilots could not name anyone
-# Copies, however they are mixed, hold one whole mark between their rounds. Far less than that is
-# what the clients' training echoed into the base, and it would point to all of them.
+# In any mixture of copies, the amplitudes of the rounds' marks add up to 1. A far smaller sum is
+# what the clients' training passed on to the base, and it would point to all of them.
 _LEAST_MARK = 0.25
 
 
@@ -22,27 +22,27 @@ def with_pilots(row: Row) -> Row:
 def amplitudes(readouts: Values) -> Values:
     """How much of each round's mark the readouts hold, from their pilots; 0 where that is noise.
 
-    A mean over many rounds hides each of them in the noise, so runs of rounds are tested too:
-    the most significant run is explained and taken out, until none is left.
+    In an average of many rounds' copies each round is lost in the noise, so runs of consecutive
+    rounds are tested too. The most significant run is subtracted, until none is significant.
     """
     pilots = np.ma.masked_invalid(readouts[:, -PILOTS:])
-    left = pilots.mean(1).filled(0)
+    unexplained = pilots.mean(1).filled(0)
     error = np.sqrt(np.median(pilots.var(1).filled(0) / np.maximum(pilots.count(1), 1)))
     error = max(error, 1e-4)  # a first round's copy is read with no noise at all
-    count = len(left)
+    count = len(unexplained)
     widths = np.unique(np.geomspace(1, count, 2 * count.bit_length()).round().astype(int))
     starts = np.concatenate([np.arange(count - width + 1) for width in widths])
     lengths = np.repeat(widths, count - widths + 1)
     found = np.zeros(count)
     for _ in range(2 * count):
-        sums = np.concatenate([[0], np.cumsum(left)])
+        sums = np.concatenate([[0], np.cumsum(unexplained)])
         totals = sums[starts + lengths] - sums[starts]
         best = np.argmax(totals**2 / lengths)
         if abs(totals[best]) < _SIGNIFICANT * error * np.sqrt(lengths[best]):
             break
         run = slice(starts[best], starts[best] + lengths[best])
         found[run] += totals[best] / lengths[best]
-        left[run] -= totals[best] / lengths[best]
+        unexplained[run] -= totals[best] / lengths[best]
     return found
 
 
@@ -54,7 +54,5 @@ def combine(readouts: Values) -> tuple[Values, str]:
     values = weights @ np.nan_to_num(code) / (weights @ weights)
     values[np.isnan(code).all(0)] = np.nan
     first, *others = np.flatnonzero(np.abs(weights) >= np.abs(weights).max() / 3) + 1
-    return (
-        values,
-        f"marks of rounds {first} to {others[-1]}" if others else f"mark of round {first}",
-    )
+    note = f"marks of rounds {first} to {others[-1]}" if others else f"mark of round {first}"
+    return values, note

@@ -1,5 +1,6 @@
 """Estimate a suspect's unmarked base, as a combination of the bases that were kept."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ from tracing.carriers.spread.floats import widen
 from tracing.carriers.spread.sites import Site, matrix_shape
 from zkcred.arrays import Array, LazyModel, Model
 
-_SIDE = 192  # rows and columns sampled from a tensor: ample for a dozen coefficients
+_SAMPLED = 192  # rows and columns sampled from a tensor: ample for a dozen coefficients
 _PASSES = 3
 
 Sample = NDArray[np.float64]
@@ -42,17 +43,17 @@ def reference(bases: Sequence[Model], suspect: Model, sites: Sequence[Site]) -> 
 
 
 def _samples(bases: Sequence[Model], tensor: Array, name: str) -> tuple[Sample, Sample]:
-    """The same grid of weights from the suspect and each base, zero where the suspect has none."""
+    """The same sample of the suspect and of each base, zero where the suspect has none."""
     height, width = shape = matrix_shape(tensor.shape)
-    rows = -(-height // _SIDE)
-    columns = -(-width * -(-height // rows) // _SIDE**2)
+    row_step = math.ceil(height / _SAMPLED)
+    column_step = math.ceil(width * math.ceil(height / row_step) / _SAMPLED**2)
     found, *samples = (
-        matrix.reshape(shape)[::rows, ::columns].astype(np.float64)
+        matrix.reshape(shape)[::row_step, ::column_step].astype(np.float64)
         for matrix in (tensor, *(base[name] for base in bases))
     )
-    live = np.abs(found) < np.finfo(np.float32).max
-    live &= found != 0
-    return np.where(live, found, 0), np.stack(samples) * live
+    usable = np.abs(found) < np.finfo(np.float32).max
+    usable &= found != 0
+    return np.where(usable, found, 0), np.stack(samples) * usable
 
 
 def _explained(found: Sample, samples: Sample) -> Sample:
@@ -87,8 +88,8 @@ def _regress(found: Sample, samples: Sample, mark_variance: float) -> Sample:
 def _damped_fit(design: Sample, target: Sample, mark: float) -> Array:
     """Ridge regression, which ignores differences between bases that are far smaller than a mark.
 
-    `mark` is the mark's variance over the weights'. When training has all but stopped, bases
-    differ only by its echo of the clients' marks. An undamped fit would scale that echo up to
+    `mark` is the mark's variance divided by the weights'. When training has all but stopped, bases
+    differ only by traces of the clients' marks. An undamped fit would scale those traces up to
     cancel part of the leaker's mark, and so would put the others' marks into the residual.
     """
     gram, products = design @ design.T, design @ target

@@ -1,4 +1,4 @@
-"""Undo two changes that cost a leaker nothing, yet drown a matrix's weights.
+"""Undo two changes that cost a leaker nothing, yet hide a matrix's weights.
 
 A normalisation layer ignores any offset along one direction, so the matrices beside it can take a
 huge rank-one term. And channels can be rescaled until float32 sums overflow.
@@ -10,8 +10,8 @@ from tracing.carriers.spread.sites import matrix_shape
 from tracing.models import describe, is_float
 from zkcred.arrays import Array, LazyModel, Model
 
-_GLANCE = 32  # rows, and columns, that decide whether a matrix is worth the work
-_OFFSET_SHARE = 1 / 3  # of a matrix's energy; a smaller offset is noise that a mark survives
+_SAMPLED = 32  # rows, and columns, that are sampled to tell whether a matrix is disguised
+_OFFSET_SHARE = 1 / 3  # of a matrix's sum of squares; a mark survives a smaller offset
 _EXPONENT_STEP = 16
 _LARGEST = 2.0**60
 
@@ -22,7 +22,7 @@ def undisguised(suspect: Model, weights: int) -> Model | None:
         name: spec.size
         for name, spec in describe(suspect).items()
         if is_float(spec.dtype) and len(spec.shape) > 1
-        if min(matrix_shape(spec.shape)) >= _GLANCE and _is_disguised(_matrix(suspect[name]))
+        if min(matrix_shape(spec.shape)) >= _SAMPLED and _is_disguised(_matrix(suspect[name]))
     }
     if not sizes or sum(sizes.values()) < weights:
         return None
@@ -31,8 +31,8 @@ def undisguised(suspect: Model, weights: int) -> Model | None:
         tensor = suspect[name]
         if name not in sizes:
             return tensor
-        matrix = _tamed(_finite(_matrix(tensor)))
-        for _ in range(2):  # one offset on the inputs' side, and one on the outputs'
+        matrix = _rescaled(_finite(_matrix(tensor)))
+        for _ in range(2):  # the inputs and the outputs may each have an offset
             if (offset := _offset(matrix)) is not None:
                 matrix -= np.outer(*offset)
         return matrix.reshape(tensor.shape)
@@ -45,24 +45,24 @@ def _matrix(tensor: Array) -> Array:
 
 
 def _is_disguised(matrix: Array) -> bool:
-    glance = _finite(matrix[:: len(matrix) // _GLANCE, :: matrix.shape[1] // _GLANCE])
-    extreme = np.abs(np.frexp(glance)[1]) > 2 * _EXPONENT_STEP
-    return bool(extreme.mean() > 0.5) or _offset(_tamed(glance)) is not None
+    sample = _finite(matrix[:: len(matrix) // _SAMPLED, :: matrix.shape[1] // _SAMPLED])
+    extreme = np.abs(np.frexp(sample)[1]) > 2 * _EXPONENT_STEP
+    return bool(extreme.mean() > 0.5) or _offset(_rescaled(sample)) is not None
 
 
 def _finite(matrix: Array) -> Array:
     wide = matrix.astype(np.float64 if matrix.itemsize > 4 else np.float32)
-    wide[~np.isfinite(wide)] = 0  # a zero is an erasure too
+    wide[~np.isfinite(wide)] = 0  # reading skips zeros too
     return wide
 
 
-def _tamed(matrix: Array) -> Array:
+def _rescaled(matrix: Array) -> Array:
     """Bring each row and then each column near 1, by a power of two that is 1 for most models."""
-    live = matrix != 0
+    nonzero = matrix != 0
     with np.errstate(over="ignore"):
         for axis in (1, 0):
             exponents = np.frexp(matrix)[1].sum(axis, keepdims=True)
-            typical = exponents / np.maximum(live.sum(axis, keepdims=True), 1)
+            typical = exponents / np.maximum(nonzero.sum(axis, keepdims=True), 1)
             matrix = np.ldexp(matrix, -_EXPONENT_STEP * (typical / _EXPONENT_STEP).astype(np.int32))
         return matrix.clip(-_LARGEST, _LARGEST).astype(np.float32, copy=False)
 

@@ -1,4 +1,4 @@
-"""Find the grid that a tensor's values lie on, whatever its dtype says.
+"""Find a tensor's grid: the numbers that its values were rounded to, whatever its dtype says.
 
 A recipient who knows the grid rounds its copy back onto it, and that strips a mark which is finer
 than the grid. So a copy is made on the base's own grid, or else the tensor is not marked.
@@ -21,20 +21,21 @@ _MAYBE_STEPPED, _STEPPED, _COARSE = 0.002, 0.0035, 0.03
 
 def find_grid(matrix: Array) -> Grid | None:
     """The matrix's grid, or None if it is too coarse, or of a kind that a copy cannot follow."""
-    samples = [widen(_lines(matrix.T)), widen(_lines(matrix))]
+    samples = [widen(_sample_rows(matrix.T)), widen(_sample_rows(matrix))]
     ties = [_ties(lines) for lines in samples]
     grid = _float_grid(samples[1], matrix)
     if max(ties) > _COARSE or grid.precision < _FEWEST_BITS:
         return None
     for axis in sorted((0, 1), key=lambda axis: -ties[axis]):
-        lines = samples[axis]
-        for run in (matrix.shape[axis], _BLOCK) if ties[axis] > _MAYBE_STEPPED else ():
-            if matrix.shape[axis] % run == 0 and _is_lattice(lines.reshape(-1, run)):
+        if ties[axis] <= _MAYBE_STEPPED:
+            continue
+        for run in (matrix.shape[axis], _BLOCK):
+            if matrix.shape[axis] % run == 0 and _is_evenly_spaced(samples[axis].reshape(-1, run)):
                 return Grid(grid.precision, grid.finest, axis, run)
     return grid if max(ties) <= _STEPPED or grid.precision < 8 else None
 
 
-def lattice_steps(matrix: Array, axis: int, run: int) -> Floats:
+def even_steps(matrix: Array, axis: int, run: int) -> Floats:
     """Each weight's step, where every `run` weights along `axis` are evenly spaced.
 
     A run's extremes get 0 and stay put, since a quantiser takes its scale from them.
@@ -50,7 +51,7 @@ def lattice_steps(matrix: Array, axis: int, run: int) -> Floats:
 
 
 def _steps(runs: Floats) -> Floats:
-    """For sorted runs: the span, over the number of smallest gaps that it holds."""
+    """Each sorted run's step: its span, divided by how many of its smallest gap fit in that."""
     gaps = np.diff(runs)
     smallest = np.where(gaps > 0, gaps, np.inf).min(1, keepdims=True)
     levels = np.rint(gaps / smallest).sum(1, np.float64, keepdims=True)
@@ -58,7 +59,7 @@ def _steps(runs: Floats) -> Floats:
     return steps
 
 
-def _is_lattice(runs: Floats) -> bool:
+def _is_evenly_spaced(runs: Floats) -> bool:
     runs = np.sort(runs)
     gaps = np.diff(runs)
     with np.errstate(all="ignore"):
@@ -68,7 +69,7 @@ def _is_lattice(runs: Floats) -> bool:
     return bool(whole.mean() > 0.95 and np.median(multiples) < 8)
 
 
-def _lines(matrix: Array) -> Array:
+def _sample_rows(matrix: Array) -> Array:
     """Rows spread over the matrix: enough for their statistics, however long they are."""
     count = max(2, min(_LINES, (1 << 17) // matrix.shape[1]))
     return matrix[:: -(-len(matrix) // count)]
@@ -79,10 +80,10 @@ def _ties(lines: Floats) -> float:
     width = min(_BLOCK, lines.shape[1])
     blocks = lines[:, : lines.shape[1] // width * width].reshape(-1, width)
     blocks = blocks[:: -(-len(blocks) // 128)]
-    live = np.count_nonzero(blocks, axis=1)
+    nonzero = np.count_nonzero(blocks, axis=1)
     equal = (blocks[:, None] == blocks[..., None]) & (blocks[:, None] != 0)
-    ties = (np.count_nonzero(equal) - live.sum()) / 2  # each weight equals itself
-    return float((ties - 2 * np.sqrt(ties)) / max((live * (live - 1) // 2).sum(), 1))
+    ties = (np.count_nonzero(equal) - nonzero.sum()) / 2  # each weight equals itself
+    return float((ties - 2 * np.sqrt(ties)) / max((nonzero * (nonzero - 1) // 2).sum(), 1))
 
 
 def _float_grid(sample: Floats, matrix: Array) -> Grid:

@@ -15,10 +15,10 @@ from zkcred.jit import kernel, summing_kernel
 f32, i32 = np.float32, np.int32
 _ZERO, _ONE, _INFINITY = f32(0), f32(1), f32(np.inf)
 _TINY = f32(1e-30)
-_DUST = f32(1e-6)  # a residual's variance, in units of the mark's, that only rounding explains
+_ROUNDING = f32(1e-6)  # a residual's variance, in units of the mark's, that is mere rounding
 _NOISY = f32(16)  # a variance, in the same units, at which the mark hardly shapes the residual
 _CLIP = f32(4)  # z^2; uniform noise ends at 3
-_FEWEST_TO_SHARPEN = 128
+_FEWEST_FOR_SCORE = 128
 _PRIOR_ROWS = f32(8)  # pseudo-counts that steady a column's variance when it has few rows
 
 
@@ -86,10 +86,10 @@ def _larger(first: Any, second: Any) -> Any:
 
 
 @kernel
-def _stretch(index: int, start: int, count: int, shifts: Array, length: int) -> tuple[int, int]:
-    """The position of weight `start + index`, and how many weights go on to the next positions."""
-    lap, place = divmod(start + index, length)
-    shift: Any = np.int64(shifts[lap - start // length] % np.uint64(length))
+def _next_run(index: int, start: int, count: int, shifts: Array, length: int) -> tuple[int, int]:
+    """The position of weight `start + index`, and how many from it have consecutive positions."""
+    cycle, place = divmod(start + index, length)
+    shift: Any = np.int64(shifts[cycle - start // length] % np.uint64(length))
     position = (place + shift) % length
     return position, min(count - index, length - place, length - position)
 
@@ -107,8 +107,8 @@ def mark(
     weights: Array,
     rows: Array,
     columns: Array,
-    lattice: Array | None,
-    grid: Any,
+    steps: Array | None,
+    spacing: Any,
     words: Array,
     shifts: Array,
     start: int,
@@ -117,31 +117,31 @@ def mark(
     sums: Array,
 ) -> None:
     """Mark a flat band of rows into `out`, and add what the rounded values read as to `sums`."""
-    relative, finest, limit = grid
+    relative, finest, limit = spacing
     for r in range(len(rows)):
         amplitudes = out[r * len(columns) :]
         for c in range(len(columns)):
             amplitudes[c] = rows[r] * columns[c]
     index = 0
     while index < len(words):
-        position, run = _stretch(index, start, len(words), shifts, len(signs))
+        position, run = _next_run(index, start, len(words), shifts, len(signs))
         ws, vs, outs, ss = weights[index:], words[index:], out[index:], signs[position:]
         correlations, energies = sums[0, position:], sums[1, position:]
         for i in range(run):
             weight, amplitude, g, dither = ws[i], outs[i], _coefficient(vs[i]), _dither(vs[i])
             move = amplitude * g * ss[i]
-            if lattice is not None:
-                gap = lattice[index + i]
+            if steps is not None:
+                gap = steps[index + i]
                 move = _rounded(move, gap, _ONE / gap, dither) if gap > 0 else _ZERO
             target = weight + move
-            # A copy is never finer than the coefficients, or releases could be solved for them.
+            # Round coarsely enough that comparing two releases cannot reveal a coefficient.
             step = _larger(_binade(target) * relative, _binade(amplitude) * f32(2.0**-12))
             step = _larger(step, finest)
             value = _rounded(target, step, _reciprocal(step), dither)
-            live = (weight != 0) & (amplitude > _TINY) & (abs(value) <= limit)
-            outs[i] = value if live else weight
-            correlations[i] += g * (value - weight) / amplitude if live else _ZERO
-            energies[i] += g * g if live else _ZERO
+            usable = (weight != 0) & (amplitude > _TINY) & (abs(value) <= limit)
+            outs[i] = value if usable else weight
+            correlations[i] += g * (value - weight) / amplitude if usable else _ZERO
+            energies[i] += g * g if usable else _ZERO
         index += run
 
 
@@ -151,7 +151,7 @@ def correlate(
 ) -> None:
     index = 0
     while index < len(words):
-        position, run = _stretch(index, start, len(words), shifts, sums.shape[1])
+        position, run = _next_run(index, start, len(words), shifts, sums.shape[1])
         here, there = slice(index, index + run), slice(position, position + run)
         e, p, w = evidence[here], precision[here], words[here]
         correlations, energies = sums[0, there], sums[1, there]
@@ -185,14 +185,16 @@ def measure(
 
 
 @kernel
-def _live(base: Any, suspect: Any) -> Any:
-    """Zeros carry no mark or were pruned, and NaN and the infinities are erasures."""
+def _usable(base: Any, suspect: Any) -> Any:
+    """A zero carries no mark or was pruned, and NaN or an infinity says nothing."""
     return (base != 0) & (suspect != 0) & (abs(suspect) < _INFINITY)
 
 
 @summing_kernel
-def _level(base: Array, suspect: Array, rows: Array, inverse_columns: Array, levels: Array) -> Any:
-    """Scale the base to amplitudes and the suspect to unit size, with zeros where either is dead.
+def _normalise(
+    base: Array, suspect: Array, rows: Array, inverse_columns: Array, levels: Array
+) -> Any:
+    """Scale the base to amplitudes and the suspect to unit size; 0 where either is unusable.
 
     `levels` become the factors on the suspect's columns. Sizes are mean magnitudes, since the
     squares of a rescaled channel could overflow.
@@ -203,9 +205,9 @@ def _level(base: Array, suspect: Array, rows: Array, inverse_columns: Array, lev
         inverse_row = _ONE / rows[r] if rows[r] > 0 else _ZERO
         for c in range(width):
             scaled = base[r, c] * inverse_row * inverse_columns[c]
-            live = _live(scaled, suspect[r, c])
-            x[r, c] = scaled if live else _ZERO
-            y[r, c] = suspect[r, c] if live else _ZERO
+            usable = _usable(scaled, suspect[r, c])
+            x[r, c] = scaled if usable else _ZERO
+            y[r, c] = suspect[r, c] if usable else _ZERO
     totals = np.empty((2, width), f32)
     sums, counts = totals[0], totals[1]
     for last in (False, False, True):
@@ -241,21 +243,21 @@ def fit_columns(base: Array, suspect: Array, rows: Array, inverse_columns: Array
     levels, gains, precisions = columns[0], columns[1], columns[2]
     for c in range(width):
         levels[c], gains[c], precisions[c] = inverse_columns[c], _ONE, _ONE
-    x, y = _level(base, suspect, rows, inverse_columns, levels)
+    x, y = _normalise(base, suspect, rows, inverse_columns, levels)
     for _ in range(16):
         sums.fill(0)
         cross, power, errors, floors, counts = sums[0], sums[1], sums[2], sums[3], sums[4]
         for r in range(height):
             xs, ys = x[r], y[r]
-            xy, xx, yy, own = _ZERO, _ZERO, _ZERO, _ZERO
+            xy, xx, yy, mark_power = _ZERO, _ZERO, _ZERO, _ZERO
             for c in range(width):
                 fitted = gains[c] * xs[c]
                 xy += precisions[c] * fitted * ys[c]
                 xx += precisions[c] * fitted * fitted
                 yy += precisions[c] * ys[c] * ys[c]
-                own += precisions[c] * gains[c] * gains[c] if xs[c] != 0 else _ZERO
+                mark_power += precisions[c] * gains[c] * gains[c] if xs[c] != 0 else _ZERO
             a = xy / max(xx, _TINY)
-            weight = _ONE / max(yy - a * xy, a * a * own, _TINY) if yy > 0 else _ZERO
+            weight = _ONE / max(yy - a * xy, a * a * mark_power, _TINY) if yy > 0 else _ZERO
             for c in range(width):
                 fitted = a * xs[c]
                 cross[c] += weight * fitted * ys[c]
@@ -269,7 +271,7 @@ def fit_columns(base: Array, suspect: Array, rows: Array, inverse_columns: Array
             gain = cross[c] / max(power[c], _TINY)
             saved = (gain - gains[c]) ** 2 * power[c]
             gained += precisions[c] * saved
-            left += precisions[c] * max(errors[c] - saved, _DUST / 8 * floors[c] * gain * gain)
+            left += precisions[c] * max(errors[c] - saved, _ROUNDING / 8 * floors[c] * gain * gain)
             gains[c] = gain
             errors[c] = max(errors[c] - saved, floors[c] * gain * gain)
             if errors[c] > _TINY:
@@ -285,30 +287,31 @@ def fit_columns(base: Array, suspect: Array, rows: Array, inverse_columns: Array
 
 
 @kernel
-def _bend(square: Any) -> Any:
+def _nonlinear_term(square: Any) -> Any:
     """clip(z)^7 / z, from z^2."""
     return square * square * square if square < _CLIP else f32(_CLIP**3.5) / np.sqrt(square)
 
 
 @summing_kernel
-def _sharpen(residuals: Array, precisions: Array, weight: Any, count: Any) -> Any:
+def _apply_score(residuals: Array, precisions: Array, weight: Any, count: Any) -> Any:
     """Replace residuals by their noise's score function, and return its Fisher information.
 
-    Rounding errors are uniform, so only those near a step's edge show a faint shift. The score is
+    Rounding errors are uniform, so only the largest reveal a shift by a faint mark. The score is
     fitted as p z + q clip(z)^7 by score matching (Hyvarinen, 2005). Gaussian noise gives q = 0.
     """
     cross, power, slope = _ZERO, _ZERO, _ZERO
     for c in range(len(residuals)):
         square = weight * precisions[c] * residuals[c] * residuals[c]
-        bent = _bend(square)
-        cross += square * bent
-        power += square * bent * bent
-        slope += f32(7) * bent if square < _CLIP else _ZERO
+        term = _nonlinear_term(square)
+        cross += square * term
+        power += square * term * term
+        slope += f32(7) * term if square < _CLIP else _ZERO
     cross, power, slope = cross / count, power / count, slope / count
     q = (slope - cross) / max(power - cross * cross, f32(1))
     p = _ONE - q * cross
     for c in range(len(residuals)):
-        residuals[c] *= p + q * _bend(weight * precisions[c] * residuals[c] * residuals[c])
+        square = weight * precisions[c] * residuals[c] * residuals[c]
+        residuals[c] *= p + q * _nonlinear_term(square)
     return p + q * slope
 
 
@@ -334,31 +337,31 @@ def weigh(
         xy, xx, size, count, changed = _ZERO, _ZERO, _ZERO, _ZERO, _ZERO
         for c in range(len(ws)):
             x, y = ws[c] * inverse_row * inverse_columns[c] * gains[c], ss[c] * levels[c]
-            live = _live(x, y)
-            x, y = (x, y) if live else (_ZERO, _ZERO)
+            usable = _usable(x, y)
+            x, y = (x, y) if usable else (_ZERO, _ZERO)
             ps[c], es[c] = x, y
             xy += precisions[c] * x * y
             xx += precisions[c] * x * x
             size += abs(y)
-            count += _ONE if live else _ZERO
-            changed += _ONE if live & (ws[c] != ss[c]) else _ZERO
+            count += _ONE if usable else _ZERO
+            changed += _ONE if usable & (ws[c] != ss[c]) else _ZERO
         scale = count / size
         a = xy / xx * scale
-        error, own = _ZERO, _ZERO
+        error, mark_power = _ZERO, _ZERO
         for c in range(len(ws)):
             es[c] = es[c] * scale - a * ps[c]
             error += precisions[c] * es[c] * es[c]
-            own += precisions[c] * gains[c] * gains[c] if ps[c] != 0 else _ZERO
-        own *= a * a
-        sound = count > 1 and _TINY < own < _INFINITY and error < _INFINITY
+            mark_power += precisions[c] * gains[c] * gains[c] if ps[c] != 0 else _ZERO
+        mark_power *= a * a
+        sound = count > 1 and _TINY < mark_power < _INFINITY and error < _INFINITY
         if sound:
             read += int(count)
             agreeing += float(count * a * a * xx / (a * a * xx + error))
-        if sound and changed > 0 and error > _DUST * own:
-            weight = (count - 1) / max(error, own)
+        if sound and changed > 0 and error > _ROUNDING * mark_power:
+            weight = (count - 1) / max(error, mark_power)
             gain = _ONE
-            if error > _NOISY * own and count >= _FEWEST_TO_SHARPEN:
-                gain = _sharpen(es, precisions, weight, count)
+            if error > _NOISY * mark_power and count >= _FEWEST_FOR_SCORE:
+                gain = _apply_score(es, precisions, weight, count)
             for c in range(len(ws)):
                 amplitude = a * gains[c] if ps[c] != 0 else _ZERO
                 es[c] *= weight * precisions[c] * amplitude

@@ -1,4 +1,4 @@
-"""Write a row into a model, one tensor at a time, and read it back on the way out."""
+"""Write a row into a model, one tensor at a time, and read each back as it is written."""
 
 import threading
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ from tracing.carriers.interface import Embedding, Row, Values
 from tracing.carriers.spread import kernels
 from tracing.carriers.spread.bands import map_bands
 from tracing.carriers.spread.floats import limits, narrow, widen
-from tracing.carriers.spread.grids import lattice_steps
-from tracing.carriers.spread.pattern import Pattern, Tally
+from tracing.carriers.spread.grids import even_steps
+from tracing.carriers.spread.pattern import Pattern, SignEstimator
 from tracing.carriers.spread.sites import Floats, Site
 from tracing.models import DescribedModel, describe
 from zkcred.arrays import Array, Model
@@ -22,23 +22,23 @@ def mark(model: Model, sites: Sequence[Site], key: bytes, row: Row) -> Embedding
     """A lazy copy of `model` that carries `row`. Nothing done to the copy reaches `model`."""
     site_of = {name: site for site in sites for name in site.names}
     signs = np.where(row, np.float32(1), np.float32(-1))
-    tally, lock = Tally(key, len(row)), threading.Lock()
+    estimator, lock = SignEstimator(key, len(row)), threading.Lock()
     unread = {site.start: site for site in sites}
 
     def fetch(name: str) -> Array:
         tensor = model[name]
         if name not in site_of:
             return tensor.copy() if tensor.flags.writeable else tensor
-        marked, sums = _mark_tensor(tensor, site_of[name], tally.pattern, signs)
+        marked, sums = _mark_tensor(tensor, site_of[name], estimator.pattern, signs)
         with lock:
             if unread.pop(site_of[name].start, None):
-                tally.sums += sums
+                estimator.sums += sums
         return marked
 
     def read_back(_: Model) -> Values:
         for site in list(unread.values()):
             fetch(site.names[0])
-        return tally.values()
+        return estimator.values()
 
     return Embedding(DescribedModel(describe(model), fetch), read_back)
 
@@ -46,12 +46,12 @@ def mark(model: Model, sites: Sequence[Site], key: bytes, row: Row) -> Embedding
 def _mark_tensor(
     tensor: Array, site: Site, pattern: Pattern, signs: Floats
 ) -> tuple[Array, Floats]:
-    """The marked tensor, and its share of a tally."""
+    """The marked tensor, and what it adds to the sums of a `SignEstimator`."""
     if tensor.size != site.size:
         raise MalformedInput(f"tensor {site.names[0]!r} does not have the base's shape")
     matrix, marked = tensor.reshape(site.shape), np.empty(site.shape, tensor.dtype)
     grid, direct = site.grid, tensor.dtype == np.float32
-    steps = lattice_steps(matrix, grid.axis, grid.run) if grid.run else None
+    steps = even_steps(matrix, grid.axis, grid.run) if grid.run else None
     spacing = (
         np.float32(2 ** (1 - grid.precision)),
         np.float32(2**grid.finest),

@@ -23,12 +23,15 @@ class Pattern:
         return np.frombuffer(self._words.digest(2 * count, seek=2 * start), "<u2")
 
     def shifts(self, start: int, count: int) -> NDArray[np.uint64]:
-        """The shift of each lap that these weights touch. A lap visits every position once."""
+        """The shift of each cycle that these weights touch.
+
+        A cycle is `length` consecutive weights, one for each position, starting from its shift.
+        """
         first, last = start // self.length, (start + count - 1) // self.length
         return np.frombuffer(self._shifts.digest(8 * (last - first + 1), seek=8 * first), "<u8")
 
 
-class Tally:
+class SignEstimator:
     """The least-squares estimate of every position's sign, gathered a band at a time."""
 
     def __init__(self, key: bytes, length: int) -> None:
@@ -36,10 +39,10 @@ class Tally:
         self.sums = np.zeros((2, length))
 
     def add(self, start: int, evidence: Floats, precision: Floats) -> None:
-        """Count weights from `start`: each one's residual times its precision, and that precision.
+        """Add the weights from `start`. `evidence` is each one's residual times its `precision`.
 
-        A residual is in units of the weight's amplitude, so a clean copy's is its coefficient
-        times its position's sign.
+        A residual is in units of the weight's amplitude, so in an untouched copy it is the
+        weight's coefficient times its position's sign.
         """
         count, pattern = evidence.size, self.pattern
         words, shifts = pattern.words(start, count), pattern.shifts(start, count)
@@ -50,7 +53,7 @@ class Tally:
         live = energies > 0
         values = np.full(len(live), np.nan)
         if live.any():
-            # A position that few weights vouch for is drawn towards 0, or its noise would lead.
+            # A position with few weights is shrunk towards 0, or its noise would dominate.
             floor = np.median(energies[live]) / 4
             values[live] = correlations[live] / np.maximum(energies[live], floor)
         return values

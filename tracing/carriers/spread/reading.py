@@ -9,7 +9,7 @@ from tracing.carriers.interface import Coverage, Readout
 from tracing.carriers.spread import kernels
 from tracing.carriers.spread.bands import bands
 from tracing.carriers.spread.floats import widen
-from tracing.carriers.spread.pattern import Tally
+from tracing.carriers.spread.pattern import SignEstimator
 from tracing.carriers.spread.sites import Floats, Site, inverse
 from tracing.derivation import derive, keystream
 from tracing.progress import track
@@ -20,7 +20,7 @@ _SAMPLED_ROWS = 128  # fitting a column on this many adds under 1% to the residu
 
 @dataclass(frozen=True)
 class Residual:
-    """What a band of the suspect holds beyond the rescaled base, as `Tally.add` takes it."""
+    """A band of the suspect less the rescaled base, as `SignEstimator.add` takes it."""
 
     start: int
     evidence: Floats = field(repr=False)
@@ -37,14 +37,14 @@ def read(
     length: int,
     notes: Sequence[str] = (),
 ) -> Readout:
-    tally = Tally(key, length)
+    estimator = SignEstimator(key, length)
     count, agreeing = 0, 0.0
     for residual in residuals(base, suspect, sites, key):
-        tally.add(residual.start, residual.evidence, residual.precision)
+        estimator.add(residual.start, residual.evidence, residual.precision)
         count, agreeing = count + residual.read, agreeing + residual.agreeing
     total = sum(site.size for site in sites)
     coverage = Coverage("weights", count, total, agreeing / max(count, 1), tuple(notes))
-    return Readout(tally.values(), coverage)
+    return Readout(estimator.values(), coverage)
 
 
 def residuals(base: Model, suspect: Model, sites: Sequence[Site], key: bytes) -> Iterator[Residual]:
@@ -74,10 +74,10 @@ def residuals(base: Model, suspect: Model, sites: Sequence[Site], key: bytes) ->
 
 
 def _sample(matrix: Array, ranks: Array) -> Array | slice:
-    """The rows of lowest rank, enough to hold about `_SAMPLED_ROWS` live weights a column."""
+    """The rows of lowest rank, enough to give each column about `_SAMPLED_ROWS` usable weights."""
     if len(matrix) <= _SAMPLED_ROWS:
         return slice(None)
     order = np.argsort(ranks)
-    glance = widen(matrix[order[:16]])
-    live = np.count_nonzero(np.isfinite(glance) & (glance != 0)) / glance.size
-    return np.sort(order[: round(_SAMPLED_ROWS / max(live, 1 / 32))])
+    first_rows = widen(matrix[order[:16]])
+    usable = np.count_nonzero(np.isfinite(first_rows) & (first_rows != 0)) / first_rows.size
+    return np.sort(order[: round(_SAMPLED_ROWS / max(usable, 1 / 32))])

@@ -11,7 +11,7 @@ from tracing.carriers.spread import kernels
 from tracing.carriers.spread.bands import bands
 from tracing.carriers.spread.floats import widen
 from tracing.carriers.spread.grids import find_grid
-from tracing.carriers.spread.roles import Names, find_edges, is_fused
+from tracing.carriers.spread.roles import Names, find_outer, is_fused
 from tracing.carriers.spread.sites import Floats, Grid, Site, inverse, matrix_shape
 from tracing.models import describe, is_float
 from tracing.planner import plan_scheme
@@ -21,11 +21,11 @@ from zkcred.errors import MalformedInput, UnsupportedModel
 from zkcred.model_digest import tensor_digest
 
 # A strength is the mark's deviation over the RMS of the weights around it.
-_ENERGY = 1536  # the sum of squared strengths; what noise can hide depends on it, not on the length
+_ENERGY = 1536  # the sum of squared strengths; it sets how much noise the mark survives
 _ENERGY_PER_POSITION = 0.125  # takes over for very long codes
-_FAINTEST = 0.004  # for large models: under int8's rounding error, and near bfloat16's step
+_WEAKEST = 0.004  # for large models: under int8's rounding error, and near bfloat16's step
 _STRONGEST = 0.1
-_STRONGEST_EDGE = 0.06
+_STRONGEST_OUTER = 0.06
 
 _WEIGHTS_PER_POSITION = 4
 _FEWEST_CHANNELS = 4
@@ -35,7 +35,7 @@ _TINY = 1e-15  # a channel on a smaller scale is dead
 @dataclass(frozen=True)
 class _Matrix:
     shape: tuple[int, ...]
-    live: int  # weights that are not zero
+    nonzero: int  # how many weights are not zero
     grid: Grid | None
     rows: Floats = field(repr=False)
     columns: Floats = field(repr=False)
@@ -45,13 +45,13 @@ def survey(base: Model, length: int, exclude: Iterable[str] = ()) -> list[Site]:
     """The sites for a code of `length` positions, or a refusal with the settings that would fit."""
     excluded = _excluded(base, exclude)
     matrices = _matrices(base)
-    edges = find_edges({names: matrix.shape for names, matrix in matrices.items()})
+    outer = find_outer({names: matrix.shape for names, matrix in matrices.items()})
     allowed = {names: m for names, m in matrices.items() if excluded.isdisjoint(names)}
-    _require_fine(allowed, edges, _integers(base, excluded))
+    _require_unquantised(allowed, outer, _integers(base, excluded))
     usable = {names: matrix for names, matrix in allowed.items() if matrix.grid}
-    _require_room(sum(matrix.live for matrix in usable.values()), length, bool(excluded))
+    _require_room(sum(matrix.nonzero for matrix in usable.values()), length, bool(excluded))
     sites, start = [], 0
-    for names, strength in sorted(_strengths(usable, edges, length).items()):
+    for names, strength in sorted(_strengths(usable, outer, length).items()):
         matrix = matrices[names]
         assert matrix.grid
         sites.append(Site(names, start, matrix.grid, matrix.rows * strength, matrix.columns))
@@ -92,15 +92,15 @@ def _matrices(base: Model) -> dict[Names, _Matrix]:
 
 def _examine(name: str, tensor: Array) -> _Matrix | None:
     matrix = tensor.reshape(matrix_shape(tensor.shape))
-    glance = widen(matrix[:: -(-len(matrix) // 64)])
-    if _is_constant(glance) and _is_constant(widen(matrix)):
+    sample = widen(matrix[:: -(-len(matrix) // 64)])
+    if _is_constant(sample) and _is_constant(widen(matrix)):
         _require_finite(name, widen(matrix), mask=matrix)
         return None
-    rows, columns, live = _balance(matrix)
+    rows, columns, nonzero = _balance(matrix)
     _require_finite(name, rows)
-    if not live or _is_smooth(matrix):
+    if not nonzero or _is_smooth(matrix):
         return None
-    return _Matrix(tensor.shape, live, find_grid(matrix), rows, columns)
+    return _Matrix(tensor.shape, nonzero, find_grid(matrix), rows, columns)
 
 
 def _is_constant(values: Array) -> bool:
@@ -126,7 +126,7 @@ def _require_finite(name: str, values: Floats, mask: Array | None = None) -> Non
 
 
 def _balance(matrix: Array) -> tuple[Floats, Floats, int]:
-    """Scales such that rows[r] * columns[c] is the RMS around weight (r, c), and the live weights.
+    """Scales, with rows[r] * columns[c] the RMS around weight (r, c); and how many are not 0.
 
     Using both axes spares knowing which holds the outputs: GPT-2 stores its matrices transposed.
     """
@@ -145,7 +145,7 @@ def _balance(matrix: Array) -> tuple[Floats, Floats, int]:
 
 
 def _capped(scales: Floats) -> Floats:
-    """Hold outsized channels to the scales' RMS: they are the ones that a model leans on most."""
+    """Cap the scales at their RMS, since a model's accuracy depends most on its large channels."""
     return np.minimum(scales, np.float32(np.sqrt(np.square(scales, dtype=np.float64).mean())))
 
 
@@ -159,12 +159,12 @@ def _integers(base: Model, excluded: set[str]) -> dict[str, int]:
     }
 
 
-def _require_fine(
-    matrices: Mapping[Names, _Matrix], edges: set[Names], integers: dict[str, int]
+def _require_unquantised(
+    matrices: Mapping[Names, _Matrix], outer: set[Names], integers: dict[str, int]
 ) -> None:
-    inner = {names: m for names, m in matrices.items() if names not in edges} or matrices
-    coarse = integers | {names[0]: m.live for names, m in inner.items() if not m.grid}
-    if sum(coarse.values()) > sum(m.live for m in inner.values() if m.grid):
+    inner = {names: m for names, m in matrices.items() if names not in outer} or matrices
+    coarse = integers | {names[0]: m.nonzero for names, m in inner.items() if not m.grid}
+    if sum(coarse.values()) > sum(m.nonzero for m in inner.values() if m.grid):
         raise UnsupportedModel(
             f"most weights, such as {max(coarse, key=coarse.__getitem__)!r}, are quantised so "
             "coarsely that rounding them again would erase the mark; "
@@ -183,14 +183,16 @@ def _require_room(weights: int, length: int, excluding: bool) -> None:
         )
     settings = _fitting_settings(longest)
     remedy = f"release it with {settings}" if settings else "no settings fit so small a model"
+    if excluding:
+        remedy += ", or exclude less"
     raise UnsupportedModel(
         f"this model has {weights:,} weights to mark, and a code of {length:,} positions needs "
-        f"{_WEIGHTS_PER_POSITION * length:,}; {remedy}{', or exclude less' * excluding}"
+        f"{_WEIGHTS_PER_POSITION * length:,}; {remedy}"
     )
 
 
 def _fitting_settings(longest: int) -> str | None:
-    """The most colluders that fit, and then the most recipients, dropping below 1,000 last."""
+    """The most colluders that fit, then the most recipients; under 1,000 only as a last resort."""
     for capacities in ((10**6, 10**5, 10**4, 1000), (100,), (10,)):
         fitting = None
         for colluders in range(3, 33):
@@ -204,27 +206,27 @@ def _fitting_settings(longest: int) -> str | None:
 
 
 def _strengths(
-    matrices: Mapping[Names, _Matrix], edges: set[Names], length: int
+    matrices: Mapping[Names, _Matrix], outer: set[Names], length: int
 ) -> dict[Names, float]:
     """Share the energy so that a strength grows with the square root of its tensor's size.
 
-    Edges join, largest first, only while the inner matrices are too small to do without them.
+    Outer matrices are added, largest first, only while the inner ones are too small alone.
     """
     energy = max(_ENERGY, _ENERGY_PER_POSITION * length)
-    sizes = {names: matrix.live for names, matrix in matrices.items()}
-    chosen = [names for names in sizes if names not in edges]
+    sizes = {names: matrix.nonzero for names, matrix in matrices.items()}
+    chosen = [names for names in sizes if names not in outer]
     weights = sum(sizes[names] for names in chosen)
-    for names in sorted(edges & sizes.keys(), key=lambda names: (-sizes[names], names)):
+    for names in sorted(outer & sizes.keys(), key=lambda names: (-sizes[names], names)):
         weak = weights * _STRONGEST**2 < energy / 4 and sizes[names] > weights
         if weak or weights < _WEIGHTS_PER_POSITION * length:
             chosen.append(names)
             weights += sizes[names]
-    energy = max(energy, weights * _FAINTEST**2)
+    energy = max(energy, weights * _WEAKEST**2)
     parts = {
         names: sizes[names] / (3 if is_fused(matrices[names].shape) else 1) for names in chosen
     }
     level = energy / sum(sizes[names] * part for names, part in parts.items())
     return {
-        names: min(math.sqrt(level * part), _STRONGEST_EDGE if names in edges else _STRONGEST)
+        names: min(math.sqrt(level * part), _STRONGEST_OUTER if names in outer else _STRONGEST)
         for names, part in parts.items()
     }

@@ -14,19 +14,19 @@ from tracing.codes import Code
 from tracing.derivation import derive
 from tracing.planner import plan_scheme
 
-STEM, HEAD = "stem.weight", "head.weight"
+STEM, OUTPUT = "stem.weight", "head.weight"
 INNER = ("block.0.weight", "block.1.weight", "block.2.weight")
 
 
 def network(seed=0, width=256):
-    """A stem, two kernels, a matrix and a head, whose channels differ in scale."""
+    """A stem, two kernels, a matrix and an output layer, whose channels differ in scale."""
     rng = np.random.default_rng(seed)
     shapes = {
         STEM: (32, 3, 3, 3),
         INNER[0]: (96, 32, 3, 3),
         INNER[1]: (width, 96, 3, 3),
         INNER[2]: (width + 64, width),
-        HEAD: (10, width + 64),
+        OUTPUT: (10, width + 64),
     }
     model = {}
     for name, shape in shapes.items():

@@ -24,7 +24,7 @@ GRIDS = {
 
 
 def gap(first, second):
-    """The share of the inner weights that differ by more than float32's dust."""
+    """The share of the inner weights that differ by more than float32's rounding."""
     return np.mean([np.mean(~np.isclose(first[n], second[n], 1e-4, 1e-7)) for n in INNER])
 
 
@@ -89,14 +89,14 @@ def test_near_dead_channels_do_not_drown_the_readout_under_noise(axis):
 
 
 @pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.parametrize("dust", [0, 1e-4])
+@pytest.mark.parametrize("noise", [0, 1e-4])
 @pytest.mark.parametrize("every", [200, 3])
-def test_restored_channels_do_not_take_over_the_readout(axis, dust, every):
+def test_restored_channels_do_not_take_over_the_readout(axis, noise, every):
     subject, rng = standard(), np.random.default_rng(0)
     leak = subject.copy()
     for name in INNER:
         known = subject.base[name].swapaxes(0, axis)[::every]
-        leak[name].swapaxes(0, axis)[::every] = known * (1 + dust * rng.normal(size=known.shape))
+        leak[name].swapaxes(0, axis)[::every] = known * (1 + noise * rng.normal(size=known.shape))
     assert np.mean(subject.carrier.read(leak).values * subject.signs()) > 0.8 - 1 / every
 
 

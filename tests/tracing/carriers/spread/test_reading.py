@@ -26,7 +26,7 @@ def test_a_copy_reads_as_its_signs():
 
 
 @pytest.mark.parametrize("change", [dict, attacks.rescaled])
-def test_the_base_is_wholly_erased_even_under_rounding_dust(change):
+def test_the_base_is_wholly_erased_even_under_rounding_errors(change):
     readout = standard().carrier.read(change(standard().base))
     assert np.isnan(readout.values).all()
     assert readout.coverage.fit == pytest.approx(1)

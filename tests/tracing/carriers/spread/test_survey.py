@@ -6,8 +6,8 @@ import pytest
 import zkcred
 from tests.registries import names, seeded_registry
 from tests.tracing.carriers.spread.subjects import (
-    HEAD,
     INNER,
+    OUTPUT,
     STEM,
     Subject,
     changed,
@@ -15,7 +15,7 @@ from tests.tracing.carriers.spread.subjects import (
     standard,
 )
 from tracing import attacks
-from tracing.carriers.spread.roles import find_edges
+from tracing.carriers.spread.roles import find_outer
 from zkcred.arrays import as_model
 from zkcred.errors import MalformedInput, UnsupportedModel
 
@@ -36,7 +36,7 @@ def test_only_the_inner_matrices_change():
     assert {n for n in copy if not np.array_equal(copy[n], subject.base[n])} == set(INNER)
 
 
-def test_edges_are_found_without_names_or_order():
+def test_outer_matrices_are_found_without_names_or_order():
     base = network()
     order = sorted(base, key=lambda name: name[::-1])
     marked = Subject(as_model([base[name] for name in order])).marked
@@ -47,25 +47,27 @@ BLOCK = [(64, 192), (64, 64), (64, 256), (256, 64)]
 
 
 @pytest.mark.parametrize(
-    ("inner", "edges"),
+    ("inner", "outer"),
     [
         pytest.param(BLOCK, [(1000, 64), (128, 64)], id="one transposed block, tokens, positions"),
-        pytest.param(BLOCK * 3, [(5000, 64), (5000, 64)], id="untied embedding and head"),
+        pytest.param(BLOCK * 3, [(5000, 64), (5000, 64)], id="untied embedding and output"),
         pytest.param([(32, 16, 3, 3), (128, 1568)], [(16, 1, 3, 3), (10, 128)], id="flattening"),
-        pytest.param([(3, 3, 16, 32), (1568, 128)], [(3, 3, 3, 16), (128, 10)], id="taps first"),
+        pytest.param(
+            [(3, 3, 16, 32), (1568, 128)], [(3, 3, 3, 16), (128, 10)], id="positions first"
+        ),
         pytest.param([(128, 256)], [(256, 784), (10, 128)], id="perceptron"),
-        pytest.param([(4096, 64)], [(64, 784), (10, 4096)], id="wide layer before the head"),
+        pytest.param([(4096, 64)], [(64, 784), (10, 4096)], id="wide layer before the output"),
     ],
 )
-def test_shapes_tell_edges_from_inner_matrices(inner, edges):
-    shapes = {(str(index),): shape for index, shape in enumerate(inner + edges)}
-    assert sorted(shapes[key] for key in find_edges(shapes)) == sorted(edges)
+def test_shapes_tell_outer_from_inner_matrices(inner, outer):
+    shapes = {(str(index),): shape for index, shape in enumerate(inner + outer)}
+    assert sorted(shapes[key] for key in find_outer(shapes)) == sorted(outer)
 
 
 def test_a_name_settles_what_shapes_cannot():
-    edges = ["module.fc.weight", "lm_head.weight", "model.embed_tokens.weight"]
+    outer = ["module.fc.weight", "lm_head.weight", "model.embed_tokens.weight"]
     inner = ["layers.0.multihead_attn.out_proj.weight", "layers.0.fc.weight", "fc1.weight"]
-    assert find_edges({(name,): (64, 64) for name in edges + inner}) == {(n,) for n in edges}
+    assert find_outer({(name,): (64, 64) for name in outer + inner}) == {(n,) for n in outer}
 
 
 def test_strength_grows_with_the_square_root_of_size():
@@ -136,7 +138,7 @@ def test_a_base_that_is_not_finite_is_refused_by_tensor(name, value):
 
 @pytest.mark.parametrize("width", [48, 64, 100])
 def test_a_small_model_is_refused_with_settings_that_fit(tmp_path, width):
-    base = random_model({STEM: (width, 8), "inner": (width, width), HEAD: (10, width)})
+    base = random_model({STEM: (width, 8), "inner": (width, width), OUTPUT: (10, width)})
     registry = seeded_registry(tmp_path / "registry")
     registry.enroll_many(["alice", "bob"])
     with pytest.raises(UnsupportedModel, match="weights to mark") as refusal:
