@@ -2,8 +2,8 @@
 
 import math
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from tracing import progress
 from tracing.extras import require
+from tracing.formats.damage import Damage, parsed
 from zkcred.arrays import Array
 from zkcred.errors import UnsupportedModel
 from zkcred.outputs import PathLike
@@ -33,35 +34,36 @@ class OnnxGraph:
         options.add_session_config_entry(
             "session.model_external_initializers_file_folder_path", folder
         )
-        with self._refusing():
-            graph = _with_features(self._path) if features else str(self._path)
-            self._session = self._runtime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+        graph = self._with_features() if features else str(self._path)
+        providers = ["CPUExecutionProvider"]
+        self._session = self._ask(self._runtime.InferenceSession, graph, options, providers)
 
     def __call__(self, probes: Array) -> list[Array]:
         inputs = self._session.get_inputs()
-        if len(inputs) != 1 or not inputs[0].shape:
+        if len(inputs) != 1:
             return []
-        batch, *sides = inputs[0].shape
-        dtype = inputs[0].type.removeprefix("tensor(").removesuffix(")")
+        # onnxruntime decodes these only now, and a name in a suspect need not be UTF-8.
+        name, shape, kind = self._ask(attrgetter("name", "shape", "type"), inputs[0])
+        if not shape:
+            return []
+        batch, *sides = shape
+        dtype = kind.removeprefix("tensor(").removesuffix(")")
         floating = dtype in ("float", "double", "float16")
         arranged = _arranged(probes, sides)
         if arranged is None or floating != (probes.dtype.kind == "f"):
             return []
         size = batch if isinstance(batch, int) and 0 < batch <= _LARGEST_BATCH else _BATCH
+        arranged = arranged.astype(self._ask(np.dtype, _NUMPY_NAMES.get(dtype, dtype)), copy=False)
         parts = []
-        with self._refusing():
-            for start in progress.track(range(0, len(probes), size), "Running the suspect"):
-                # The last batch is filled up, since the graph may have a fixed size.
-                part = arranged.take(range(start, start + size), axis=0, mode="wrap")
-                parts.append(
-                    self._run({inputs[0].name: part.astype(_NUMPY_NAMES.get(dtype, dtype))})
-                )
-            outputs = [list(map(_as_output, each)) for each in zip(*parts, strict=True)]
-            return [
-                np.concatenate(batches)[: len(probes)]
-                for batches in outputs
-                if batches[0].shape[:1] == (size,) and batches[0].dtype.kind in "fiu"
-            ]
+        for start in progress.track(range(0, len(probes), size), "Running the suspect"):
+            # The last batch is filled up, since the graph may have a fixed size.
+            part = arranged.take(range(start, start + size), axis=0, mode="wrap")
+            parts.append(list(map(_as_output, self._run({name: part}))))
+        return [
+            np.concatenate(batches)[: len(probes)]
+            for batches in zip(*parts, strict=True)
+            if _has_a_row_for_each_probe(batches, size)
+        ]
 
     def _run(self, feed: dict[str, Array]) -> list[Any]:
         options = self._runtime.RunOptions()
@@ -69,17 +71,26 @@ class OnnxGraph:
         timer = threading.Timer(_PATIENCE, setattr, (options, "terminate", True))
         timer.start()
         try:
-            return list(self._session.run(None, feed, options))
+            return list(self._ask(self._session.run, None, feed, options))
         finally:
             timer.cancel()
 
-    @contextmanager
-    def _refusing(self) -> Iterator[None]:
+    def _with_features(self) -> Any:
+        onnx = require("onnx", "onnx", "running an ONNX file")
+        model = self._ask(onnx.load_model_from_string, self._path.read_bytes())
+        products = [node for node in model.graph.node if node.op_type in ("Gemm", "MatMul")]
+        features = products[-1].input[0] if products and products[-1].input else None
+        outputs = [output.name for output in model.graph.output]
+        if isinstance(features, str) and features not in outputs:
+            model.graph.output.add().name = features
+        return self._ask(model.SerializeToString)
+
+    def _ask(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Make one call into another library, whose failure is the graph's fault."""
         try:
-            yield
-        except Exception as error:  # onnxruntime's errors share no other base
-            cause = " ".join(str(error).split())[:200]
-            raise UnsupportedModel(f"{self._path} cannot be run ({cause})") from error
+            return parsed(function, *arguments)
+        except Damage as error:
+            raise UnsupportedModel(f"{self._path} cannot be run ({str(error)[:200]})") from error
 
 
 def _arranged(probes: Array, sides: Sequence[int | str | None]) -> Array | None:
@@ -102,15 +113,12 @@ def _arranged(probes: Array, sides: Sequence[int | str | None]) -> Array | None:
 def _as_output(output: Any) -> Array:
     """scikit-learn's exports give a dictionary of classes for each input."""
     if isinstance(output, list) and output and isinstance(output[0], dict):
-        return np.array([list(row.values()) for row in output])
+        rows = [list(row.values()) for row in output]
+        if all(len(row) == len(rows[0]) for row in rows):
+            return np.array(rows)
     return output if isinstance(output, np.ndarray) else np.empty(())
 
 
-def _with_features(path: Path) -> bytes:
-    onnx = require("onnx", "onnx", "running an ONNX file")
-    model = onnx.load(path, format="protobuf", load_external_data=False)
-    products = [node.input[0] for node in model.graph.node if node.op_type in ("Gemm", "MatMul")]
-    if products and products[-1] not in [output.name for output in model.graph.output]:
-        model.graph.output.add().name = products[-1]
-    serialised: bytes = model.SerializeToString()
-    return serialised
+def _has_a_row_for_each_probe(batches: Sequence[Array], size: int) -> bool:
+    shape = (size, *batches[0].shape[1:])
+    return all(batch.shape == shape and batch.dtype.kind in "fiu" for batch in batches)

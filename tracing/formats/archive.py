@@ -2,12 +2,10 @@
 
 import struct
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from tracing.formats.contents import DAMAGE, damaged
+from tracing.formats.damage import Damage, damaged, parsed
 from tracing.formats.limits import Limits
 from tracing.formats.mapped_file import MappedFile
 
@@ -23,8 +21,8 @@ def open_archive(path: Path, limits: Limits) -> zipfile.ZipFile:
     if members > limits.max_tensors + _OTHER_MEMBERS:
         limits.check_tensors(path, members)
     try:
-        return zipfile.ZipFile(path)
-    except (zipfile.BadZipFile, *DAMAGE) as error:
+        return parsed(zipfile.ZipFile, path)
+    except Damage as error:
         raise damaged(path, "the zip archive has no valid directory") from error
 
 
@@ -36,37 +34,35 @@ def _directory_totals(path: Path) -> tuple[int, int]:
     end = tail.rfind(b"PK\5\6")
     if end >= 76 and tail.startswith(b"PK\6\6", end - 76):  # the 64-bit record comes first
         return struct.unpack_from("<QQ", tail, end - 44)
-    return struct.unpack_from("<HI", tail, end + 10) if 0 <= end <= len(tail) - 22 else (0, 0)
+    if 0 <= end <= len(tail) - 22:
+        return struct.unpack_from("<HI", tail, end + 10)
+    return 0, 0
 
 
-@contextmanager
-def opened_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
-    """Open a member, and report any damage to it as a ValueError."""
+def open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
+    """Reading the stream inflates and checks it, so do that through `parsed` too."""
     if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        raise ValueError("it is compressed by a method that neither NumPy nor PyTorch writes")
-    if member.header_offset < 0:
-        raise ValueError("it lies outside the file")
-    try:
-        with archive.open(member) as stream:
-            yield stream
-    except zipfile.BadZipFile as error:
-        raise ValueError(error) from error
+        raise Damage("it is compressed by a method that neither NumPy nor PyTorch writes")
+    return parsed(archive.open, member)
 
 
 def read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
-    with opened_member(archive, member) as stream:
-        return stream.read(member.file_size)  # with no size, zlib would inflate past the stated one
+    with open_member(archive, member) as stream:
+        data = parsed(stream.read, member.file_size)  # with no size, zlib would inflate past it
+    if len(data) != member.file_size:
+        raise Damage("it is shorter than the archive says")
+    return data
 
 
 def data_offset(file: MappedFile, member: zipfile.ZipInfo) -> int:
     """Where an uncompressed member's bytes begin."""
-    if member.header_offset < 0:
-        raise ValueError("it lies outside the file")
+    if not 0 <= member.header_offset <= file.size - _LOCAL_HEADER.size:
+        raise Damage("it lies outside the file")
     header = file.read(member.header_offset, _LOCAL_HEADER.size)
     signature, name_length, extra_length = _LOCAL_HEADER.unpack(header)
     offset: int = member.header_offset + _LOCAL_HEADER.size + name_length + extra_length
     if signature != b"PK\3\4" or offset + member.file_size > file.size:
-        raise ValueError("its place in the archive is wrong")
+        raise Damage("its place in the archive is wrong")
     return offset
 
 

@@ -1,7 +1,5 @@
 """What a reader finds in one file, and the one policy on limits, damage and junk."""
 
-import struct
-import zlib
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -9,26 +7,14 @@ from typing import TypeAlias
 
 import numpy as np
 
+from tracing.formats.damage import Damage, damaged
 from tracing.formats.layout import Layout
 from tracing.formats.limits import Limits
 from tracing.formats.mapped_file import MappedFile
 from tracing.formats.model_file import ModelFile
-from tracing.models import TensorSpec
+from tracing.models import TensorSpec, is_float
 from zkcred.arrays import Array
-from zkcred.errors import MalformedInput, ZkcredError
-
-# What parsing raises when bytes are not what their format promises.
-DAMAGE = (
-    ArithmeticError,
-    AttributeError,
-    EOFError,
-    LookupError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-    struct.error,
-    zlib.error,
-)
+from zkcred.errors import MalformedInput
 
 
 class Contents:
@@ -54,12 +40,6 @@ class Contents:
 
     def add(self, name: str, spec: TensorSpec, load: Callable[[], Array], unpacked: int) -> None:
         """List a tensor whose stored form unpacks to `unpacked` bytes of this file."""
-        if 0 in spec.shape:
-            try:
-                np.empty(spec.shape, spec.dtype)  # no length in the file bounds its other axes
-            except DAMAGE as error:
-                self.reject(name, error)
-                return
         name = encodable(name)
         if name in self.specs:
             if not self.suspect:
@@ -74,18 +54,20 @@ class Contents:
         self.limits.check_unpacked(self.path, size, sum(self.file_sizes.values()))
 
     def reject(self, name: str, reason: object) -> None:
+        """Skip a damaged tensor of a suspect, or refuse the base that holds one."""
         line = f"cannot read tensor {name[:200]!r}: {reason}"
         if not self.suspect:
             raise MalformedInput(f"{self.path}: {line}")
         self.skipped.append(line)
 
     def fetch(self, name: str) -> Array:
+        """Load a tensor. One of a suspect that turns out to be damaged reads as NaN, or zero."""
         try:
             array = self._loaders[name]()
-        except DAMAGE as error:
+        except Damage as error:
             self.reject(name, error)
             spec = self.specs[name]
-            erased = np.full((), np.nan if spec.dtype.kind in "fV" else 0, spec.dtype)
+            erased = np.full((), np.nan if is_float(spec.dtype) else 0, spec.dtype)
             array = np.broadcast_to(erased, spec.shape)
             self._loaders[name] = lambda: array
         array.flags.writeable = False
@@ -95,15 +77,13 @@ class Contents:
 Reader: TypeAlias = Callable[[Contents], Callable[[], Layout]]
 
 
-def open_file(read: Reader, path: Path, limits: Limits, suspect: bool) -> ModelFile:
+def read_contents(read: Reader, path: Path, limits: Limits, suspect: bool) -> ModelFile:
     """Let `read` list the tensors of `path`. It returns what describes the file's layout."""
     contents = Contents(path, limits, suspect)
     with contents.resources:
         try:
             layout = read(contents)
-        except ZkcredError:
-            raise
-        except DAMAGE as error:
+        except Damage as error:
             raise damaged(path, error) from error
         limits.check_tensors(path, len(contents.specs))
         contents.check_unpacked(contents.unpacked_bytes)
@@ -119,12 +99,6 @@ def open_file(read: Reader, path: Path, limits: Limits, suspect: bool) -> ModelF
 def encodable(text: str) -> str:
     """Escape lone surrogates, which a pickle or a file name can hold and no report can."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
-
-
-def damaged(path: Path, reason: object) -> MalformedInput:
-    return MalformedInput(
-        f"{path} is truncated or damaged ({str(reason)[:200]}); copy or download it again"
-    )
 
 
 def no_layout(path: Path) -> Callable[[], Layout]:

@@ -1,22 +1,19 @@
-"""A Hugging Face folder as one model: its shards read as one mapping, and written back."""
+"""A Hugging Face folder as one model, whose weight files are read as one mapping."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from threading import Lock
-from typing import TypeAlias
 
 from tracing.formats import folder_files
 from tracing.formats.contents import encodable, no_layout
 from tracing.formats.detection import NotAModel
-from tracing.formats.layout import Layout, Shard
+from tracing.formats.layout import FOLDER, Layout, Shard
 from tracing.formats.limits import Limits, OverLimit
-from tracing.formats.model_file import ModelFile, layout_specs, stored_specs
-from tracing.models import DescribedModel, TensorSpec
-from zkcred.arrays import Array, Model
+from tracing.formats.model_file import ModelFile, stored_specs
+from tracing.models import TensorSpec
+from zkcred.arrays import Array
 from zkcred.errors import MalformedInput, ZkcredError
-
-Writer: TypeAlias = Callable[[Model, Layout, Path], None]
 
 _MOST_OPEN = 32  # some systems allow a process only 256 descriptors
 
@@ -52,7 +49,7 @@ class _Shards:
             self._places[prefix + name] = path, name
         self.skipped += [f"{self.relative(path)!r}: {line}" for line in file.skipped]
 
-    def clash(self, path: Path, prefix: str) -> str | None:
+    def first_taken_name(self, path: Path, prefix: str) -> str | None:
         """The first tensor of this file whose name is taken."""
         return next((name for name in self.file(path) if prefix + name in self.specs), None)
 
@@ -92,7 +89,7 @@ def _read_base(shards: _Shards, limits: Limits) -> Callable[[], Layout]:
         paths, index = folder_files.weight_files(part, limits)
         prefix = "" if part == folder else shards.relative(part) + "/"
         for path in paths:
-            if (name := shards.clash(path, prefix)) is not None:
+            if (name := shards.first_taken_name(path, prefix)) is not None:
                 raise MalformedInput(f"{name!r} is in {path} and in another shard; remove one")
             shards.add(path, prefix)
             prefixes[path] = prefix
@@ -107,26 +104,28 @@ def _read_base(shards: _Shards, limits: Limits) -> Callable[[], Layout]:
         raise _no_weights(folder)
 
     def layout() -> Layout:
-        sides = indexes + [
-            p for part in parts for p in folder_files.side_files(folder, part, limits)
-        ]
+        sides = list(indexes)
+        for part in parts:
+            sides += folder_files.side_files(folder, part, limits)
         for path in sides:
             limits.check_header(path, path.stat().st_size)
         layouts = {
             shards.relative(path): Shard(prefix, shards.file(path).layout)
             for path, prefix in prefixes.items()
         }
-        outside = folder_files.left_out(folder, {*prefixes, *sides})
-        inside = [
-            f"{at}: {what}" for at, shard in layouts.items() for what in shard.layout.left_out
+        left_out = [
+            shards.relative(path) + ("/" if path.is_dir() else "")
+            for path in folder_files.left_out(folder, {*prefixes, *sides})
         ]
+        for relative, shard in layouts.items():
+            left_out += [f"{relative}: {what}" for what in shard.layout.left_out]
         return Layout(
-            format="folder",
+            format=FOLDER,
             suffix="",
             tensors=stored_specs(shards.specs),
             shards=layouts,
             side_files={shards.relative(path): path.read_bytes() for path in sides},
-            left_out=(*(shards.relative(path) + "/" * path.is_dir() for path in outside), *inside),
+            left_out=tuple(left_out),
         )
 
     return layout
@@ -137,6 +136,7 @@ def _read_suspect(shards: _Shards, limits: Limits) -> Callable[[], Layout]:
     folder = shards.folder
     failures: dict[Path, Exception] = {}
     read: set[Path] = set()
+    # Where two files hold the same name, the safetensors file comes first and keeps it.
     for path in sorted(folder_files.walk(folder), key=lambda path: path.suffix != ".safetensors"):
         try:
             if not folder_files.is_confined(folder, path):
@@ -144,7 +144,7 @@ def _read_suspect(shards: _Shards, limits: Limits) -> Callable[[], Layout]:
             if path.is_file() and path.resolve() not in read:
                 read.add(path.resolve())
                 prefix = "" if path.parent == folder else shards.relative(path.parent) + "/"
-                while shards.clash(path, encodable(prefix)) is not None:
+                while shards.first_taken_name(path, encodable(prefix)) is not None:
                     prefix += path.name + "/"
                 shards.add(path, encodable(prefix))
         except OverLimit:
@@ -158,7 +158,8 @@ def _read_suspect(shards: _Shards, limits: Limits) -> Callable[[], Layout]:
             error for path, error in failures.items() if folder_files.looks_like_weights(path)
         )
         raise next(causes, _no_weights(folder))
-    shards.skipped += [repr(str(error))[1:-1] for error in failures.values()]
+    for failure in failures.values():  # repr escapes any control characters in a file's name
+        shards.skipped.append(repr(str(failure))[1:-1])
     return no_layout(folder)
 
 
@@ -184,21 +185,3 @@ def _require_shards(
 
 def _no_weights(folder: Path) -> MalformedInput:
     return MalformedInput(f"{folder} holds no weights; give the model's own folder, or its file")
-
-
-def write_folder(model: Model, layout: Layout, folder: Path, write_file: Writer) -> None:
-    def place(relative: str) -> Path:
-        if not folder_files.is_plain(relative):
-            raise MalformedInput(f"the layout names {relative!r}, which is outside the folder")
-        (folder / relative).parent.mkdir(parents=True, exist_ok=True)
-        return folder / relative
-
-    folder.mkdir()
-    for relative, shard in layout.shards.items():
-        write_file(_part(model, shard), shard.layout, place(relative))
-    for relative, data in layout.side_files.items():
-        place(relative).write_bytes(data)
-
-
-def _part(model: Model, shard: Shard) -> Model:
-    return DescribedModel(layout_specs(shard.layout), lambda name: model[shard.prefix + name])

@@ -14,13 +14,14 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from tracing.formats.catalogue import format_of_suffix
 from tracing.formats.contents import encodable
+from tracing.formats.damage import Damage, parsed
 from tracing.formats.limits import Limits
 from zkcred.errors import MalformedInput
 
 Parsed = TypeVar("Parsed")
 
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".onnx", ".gguf")
 _INDEX = re.compile(r"\.index(\.\w+)?\.json$")  # a variant's is model.safetensors.index.fp16.json
 _PIPELINE = "model_index.json"
 _LONGEST_PATH = 255
@@ -52,14 +53,15 @@ _SIDE_FILE = re.compile(
     re.VERBOSE,
 )
 _TEMPLATES = "additional_chat_templates"
-_RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.(?:(\w+)\s+import|\s+import\s+(\w+))", re.MULTILINE)
+# The module in `from .module import x` or `from . import module`.
+_RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.(?:(?=\w+\s+import)|\s+import\s+)(\w+)", re.MULTILINE)
 
 
-class _Index(msgspec.Struct):
+class _ShardIndex(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-class _Module(msgspec.Struct):
+class _ListedModule(msgspec.Struct):
     path: str
 
 
@@ -90,10 +92,11 @@ def walk(folder: Path) -> Iterator[Path]:
 def components(folder: Path, limits: Limits) -> list[Path]:
     """The folder, and the subfolders that a diffusers or sentence-transformers model lists."""
     names: list[str] = []
-    if (listing := folder / _PIPELINE).is_file():
-        names += _read_json(listing, dict[str, Any], limits)
-    if (listing := folder / "modules.json").is_file():
-        names += [module.path for module in _read_json(listing, list[_Module], limits)]
+    pipeline, modules = folder / _PIPELINE, folder / "modules.json"
+    if pipeline.is_file():
+        names += _read_json(pipeline, dict[str, Any], limits)
+    if modules.is_file():
+        names += [module.path for module in _read_json(modules, list[_ListedModule], limits)]
     parts = [folder / name for name in names if is_plain(name)]
     return list(dict.fromkeys([folder, *filter(Path.is_dir, parts)]))
 
@@ -106,7 +109,7 @@ def weight_files(folder: Path, limits: Limits) -> tuple[list[Path], Path | None]
     candidates = [
         name
         for name in names
-        if _INDEX.sub("", name).endswith(_WEIGHT_SUFFIXES) and not _TRAINING_STATE.match(name)
+        if looks_like_weights(Path(_INDEX.sub("", name))) and not _TRAINING_STATE.match(name)
     ]
     usual = usual_weights(folder)
     choices = (
@@ -140,7 +143,7 @@ def usual_weights(folder: Path) -> Path | None:
 
 
 def looks_like_weights(path: Path) -> bool:
-    return path.suffix in _WEIGHT_SUFFIXES
+    return format_of_suffix(path.suffix) is not None
 
 
 def is_index(path: Path) -> bool:
@@ -148,7 +151,7 @@ def is_index(path: Path) -> bool:
 
 
 def weight_map(index: Path, limits: Limits) -> dict[str, str]:
-    return _read_json(index, _Index, limits).weight_map
+    return _read_json(index, _ShardIndex, limits).weight_map
 
 
 def shard_paths(index: Path, limits: Limits) -> list[Path]:
@@ -177,7 +180,7 @@ def side_files(root: Path, folder: Path, limits: Limits) -> list[Path]:
         path = folder / f"{module}.py"
         if path not in files and travels(path):
             files.append(path)
-            modules += [(a or b).decode() for a, b in _RELATIVE_IMPORT.findall(path.read_bytes())]
+            modules += [name.decode() for name in _RELATIVE_IMPORT.findall(path.read_bytes())]
     return files
 
 
@@ -215,20 +218,20 @@ def _setting(config: Path, key: str, limits: Limits) -> object:
     limits.check_header(config, config.stat().st_size)
     if f'"{key}"'.encode() not in config.read_bytes():
         return None
-    with _parsing(config):
-        settings = json.loads(config.read_text(encoding="utf-8-sig"))
-        return msgspec.convert(settings, dict[str, Any]).get(key)
+    with _naming_damage(config):
+        settings = parsed(json.loads, parsed(config.read_text, encoding="utf-8-sig"))
+        return parsed(msgspec.convert, settings, dict[str, Any]).get(key)
 
 
 def _read_json(path: Path, kind: type[Parsed], limits: Limits) -> Parsed:
     limits.check_header(path, path.stat().st_size)
-    with _parsing(path):
-        return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=kind)
+    with _naming_damage(path):
+        return parsed(msgspec.json.Decoder(kind).decode, parsed(path.read_text, "utf-8-sig"))
 
 
 @contextmanager
-def _parsing(path: Path) -> Iterator[None]:
+def _naming_damage(path: Path) -> Iterator[None]:
     try:
         yield
-    except (ValueError, RecursionError) as error:
+    except Damage as error:
         raise MalformedInput(f"{path} is damaged ({error}); copy or download it again") from error

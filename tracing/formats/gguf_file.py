@@ -15,8 +15,9 @@ import numpy as np
 
 from tracing.extras import require
 from tracing.formats import Layout
-from tracing.formats.contents import DAMAGE, Contents, no_layout
-from tracing.formats.mapped_file import MappedFile, truncated
+from tracing.formats.contents import Contents, no_layout
+from tracing.formats.damage import Damage, check_shape, parsed, truncated
+from tracing.formats.mapped_file import MappedFile
 from tracing.models import TensorSpec, dtype_named
 from zkcred.arrays import Array
 
@@ -25,8 +26,9 @@ if TYPE_CHECKING:
 else:
     gguf = require("gguf", "gguf", "reading GGUF")
 
+# The `struct` code of each type of number that a setting can have.
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_PLAIN = {
+_UNQUANTISED = {
     "BF16": "bfloat16",
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -35,11 +37,13 @@ _ROTARY = re.compile(r"blk\.\d+\.attn_([qk])\.(weight|bias)")
 _LENGTH = struct.Struct("<Q")
 
 
-class _Header:
+class _GgufCursor:
+    """Reads the values of a header, one after another."""
+
     def __init__(self, pages: mmap.mmap, contents: Contents) -> None:
         self._pages = pages
         self._contents = contents
-        self.position = 4
+        self.position = len(b"GGUF")
 
     def numbers(self, codes: str) -> tuple[Any, ...]:
         size = struct.calcsize("<" + codes)
@@ -53,18 +57,27 @@ class _Header:
         """A number or a text. Lists are passed over."""
         if kind == gguf.GGUFValueType.STRING:
             return self.text()
-        if kind != gguf.GGUFValueType.ARRAY:
-            return self.numbers(_SCALARS[kind])[0]
-        kind, count = self.numbers("IQ")
         if kind in _SCALARS:
-            self._advance(count * struct.calcsize(_SCALARS[kind]))
-        elif kind == gguf.GGUFValueType.STRING:
-            for _ in range(count):
-                self._advance(_LENGTH.size + _LENGTH.unpack_from(self._pages, self.position)[0])
-        else:
-            for _ in range(count):
-                self.value(kind)
+            return self.numbers(_SCALARS[kind])[0]
+        pending = [(kind, 1)]  # how many values of which type are still to be passed over
+        while pending:
+            kind, count = pending.pop()
+            if kind in _SCALARS:
+                self._advance(count * struct.calcsize(_SCALARS[kind]))
+            elif kind == gguf.GGUFValueType.STRING:
+                self._skip_texts(count)
+            elif count and kind == gguf.GGUFValueType.ARRAY:
+                pending += [(kind, count - 1), self.numbers("IQ")]
+            elif count:
+                raise Damage(f"a setting has the unknown type {kind}")
         return None
+
+    def _skip_texts(self, count: int) -> None:
+        last = len(self._pages) - _LENGTH.size
+        for _ in range(count):
+            if self.position > last:
+                raise truncated(self._contents.path)
+            self._advance(_LENGTH.size + _LENGTH.unpack_from(self._pages, self.position)[0])
 
     def _advance(self, count: int) -> int:
         start, self.position = self.position, self.position + count
@@ -80,9 +93,9 @@ def read_gguf(contents: Contents) -> Callable[[], Layout]:
     file = contents.mapped()
     for name, shape, code, offset in entries:
         try:
-            kind = gguf.GGMLQuantizationType(code)
+            kind = parsed(gguf.GGMLQuantizationType, code)
             stored, real = _specs(kind, shape)
-        except DAMAGE as error:
+        except Damage as error:
             contents.reject(name, error)
             continue
         if data_start + offset + stored.nbytes > file.size:
@@ -100,10 +113,10 @@ def _read_header(
         contents.path.open("rb") as handle,
         mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ) as pages,
     ):
-        header = _Header(pages, contents)
+        header = _GgufCursor(pages, contents)
         version, tensor_count, setting_count = header.numbers("IQQ")
         if version not in (2, 3):
-            raise ValueError("it is not little-endian GGUF of version 2 or 3")
+            raise Damage("it is not little-endian GGUF of version 2 or 3")
         contents.limits.check_tensors(contents.path, tensor_count)
         settings = {header.text(): header.value(*header.numbers("I")) for _ in range(setting_count)}
         entries = []
@@ -112,7 +125,10 @@ def _read_header(
             *shape, code, offset = header.numbers(f"{axes}QIQ")
             entries.append((name, tuple(shape[::-1]), code, offset))  # the fastest axis is first
     alignment = settings.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
-    return settings, entries, header.position + -header.position % int(alignment)
+    if not isinstance(alignment, int) or alignment <= 0:
+        raise Damage("its alignment is not a positive whole number")
+    padding = -header.position % alignment
+    return settings, entries, header.position + padding
 
 
 def _specs(
@@ -120,11 +136,12 @@ def _specs(
 ) -> tuple[TensorSpec, TensorSpec]:
     """A tensor as it is stored, and as it is read."""
     if len(shape) > 8:
-        raise ValueError("it has too many dimensions")
-    if kind.name in _PLAIN:
-        spec = TensorSpec(dtype_named(_PLAIN[kind.name]), shape)
+        raise Damage("it has too many dimensions")
+    check_shape(shape)
+    if kind.name in _UNQUANTISED:
+        spec = TensorSpec(dtype_named(_UNQUANTISED[kind.name]), shape)
         return spec, spec
-    stored = TensorSpec(np.dtype(np.uint8), gguf.quant_shape_to_byte_shape(shape, kind))
+    stored = TensorSpec(np.dtype(np.uint8), parsed(gguf.quant_shape_to_byte_shape, shape, kind))
     _require_dequantiser(kind)
     return stored, TensorSpec(np.dtype(np.float32), shape)
 
@@ -132,27 +149,27 @@ def _specs(
 @cache
 def _require_dequantiser(kind: gguf.GGMLQuantizationType) -> None:
     _, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-    gguf.dequantize(np.zeros((1, block_bytes), np.uint8), kind)
+    parsed(gguf.dequantize, np.zeros((1, block_bytes), np.uint8), kind)
 
 
 def _rotary_heads(name: str, shape: tuple[int, ...], settings: dict[str, Any]) -> int:
-    """In how many heads the converter interleaved this tensor's rows. Mostly, in none."""
+    """llama.cpp interleaves the rows of each query and key head. Count those heads, or give 0."""
     found = _ROTARY.fullmatch(name)
-    if not found or not shape or settings.get("general.architecture") != "llama":
+    if not found or not shape or 0 in shape or settings.get("general.architecture") != "llama":
         return 0
     heads = settings.get("llama.attention.head_count")
     if found[1] == "k":
         heads = settings.get("llama.attention.head_count_kv", heads)
-    return heads if isinstance(heads, int) and heads > 0 and shape[0] % (2 * heads) == 0 else 0
+    return heads if type(heads) is int and heads > 0 and shape[0] % (2 * heads) == 0 else 0
 
 
 def _load(
     file: MappedFile, offset: int, stored: TensorSpec, kind: gguf.GGMLQuantizationType, heads: int
 ) -> Array:
     array = file.array(offset, stored)
-    if kind.name not in _PLAIN:
+    if kind.name not in _UNQUANTISED:
         with np.errstate(all="ignore"):
-            array = gguf.dequantize(array, kind)
+            array = parsed(gguf.dequantize, array, kind)
     if heads:
         array = array.reshape(heads, -1, 2, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
     return array

@@ -1,17 +1,17 @@
 """Everything about a model file but its numbers: what a copy needs in order to look like it."""
 
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import msgspec
 
-Format: TypeAlias = Literal["safetensors", "npz", "torch", "folder"]
+FOLDER = "folder"
 
 
 class Layout(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Specified in spec/layout.md. A field that a format has no use for stays empty."""
 
     version: Literal[1] = 1
-    format: Format
+    format: str  # a key of `catalogue.FORMATS`, or `FOLDER`
     suffix: str
     tensors: dict[str, tuple[str, tuple[int, ...]]] = {}  # name -> dtype, shape
     metadata: dict[str, str] = {}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from zkcred.errors import MalformedInput
 
-_REAL_GROWTH = 4
+_REAL_GROWTH = 4  # no real model unpacks to more than this many times its file
 
 
 class OverLimit(MalformedInput):
@@ -42,4 +42,4 @@ class Limits:
 
 
 DEFAULT_LIMITS = Limits()
-OWN_FILE = Limits(sys.maxsize, sys.maxsize, sys.maxsize)  # it passed the user's limits on entry
+NO_LIMITS = Limits(sys.maxsize, sys.maxsize, sys.maxsize)

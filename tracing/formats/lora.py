@@ -8,7 +8,7 @@ from zkcred.errors import UnsupportedModel
 from zkcred.outputs import PathLike
 
 # As PEFT, diffusers, kohya and llama.cpp name the two factors of an update.
-_FACTOR = re.compile(r"(?<![a-z])lora[._](?:embedding_)?(?:(a|down)|b|up)(?![a-z])", re.IGNORECASE)
+_FACTOR = re.compile(r"(?i)(?<![a-z])lora[._](embedding_)?((?P<down>a|down)|b|up)(?![a-z])")
 
 
 def refuse_bare_adapter(specs: Mapping[str, TensorSpec], path: PathLike, suspect: bool) -> None:
@@ -18,11 +18,13 @@ def refuse_bare_adapter(specs: Mapping[str, TensorSpec], path: PathLike, suspect
     adding an adapter nor renaming tensors gets a leak refused.
     """
     matrices = {name: spec for name, spec in specs.items() if len(spec.shape) > 1}
+    # The two factors of an update share a key: their names before and after the factor's word.
     downs: dict[tuple[str, str], TensorSpec] = {}
     ups: dict[tuple[str, str], TensorSpec] = {}
     for name, spec in matrices.items():
         if found := _FACTOR.search(name):
-            (downs if found[1] else ups)[name[: found.start()], name[found.end() :]] = spec
+            factors = downs if found["down"] else ups
+            factors[name[: found.start()], name[found.end() :]] = spec
     pairs = [key for key in downs if key in ups and _is_low_rank(downs[key], ups[key])]
     if suspect:
         bare = 2 * len(pairs) == len(matrices)

@@ -1,5 +1,6 @@
 """Arrays that view a file's pages, and give them back when the last view dies."""
 
+import math
 import mmap
 import threading
 import weakref
@@ -7,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from tracing.formats.damage import truncated
 from tracing.models import TensorSpec
 from zkcred.arrays import Array
-from zkcred.errors import MalformedInput
 
 # Below this, one read costs less than the page faults and the call that undoes them.
 _SMALLEST_MAPPED = 1 << 18
@@ -45,7 +46,7 @@ class MappedFile:
         raw = np.frombuffer(self._pages, np.uint8, nbytes, offset)
         if hasattr(mmap, "MADV_DONTNEED"):
             start = offset - offset % _FAULT_SPAN
-            length = -((start - offset - nbytes) // _FAULT_SPAN) * _FAULT_SPAN
+            length = math.ceil((offset + nbytes - start) / _FAULT_SPAN) * _FAULT_SPAN
             weakref.finalize(raw, self._pages.madvise, mmap.MADV_DONTNEED, start, length)
         if offset % spec.dtype.alignment:
             raw = raw.copy()
@@ -55,7 +56,3 @@ class MappedFile:
     def close(self) -> None:
         self._file.close()
         self._pages = None  # unmapped once no array views it
-
-
-def truncated(path: Path) -> MalformedInput:
-    return MalformedInput(f"{path} is truncated; copy or download it again")

@@ -1,6 +1,5 @@
 """NumPy's .npz: a zip archive of .npy files. Pickled members are never loaded."""
 
-import tokenize
 import zipfile
 from collections.abc import Callable
 from functools import partial
@@ -9,8 +8,9 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
-from tracing.formats.archive import new_member, open_archive, opened_member, read_member
-from tracing.formats.contents import DAMAGE, Contents, damaged
+from tracing.formats.archive import new_member, open_archive, open_member, read_member
+from tracing.formats.contents import Contents
+from tracing.formats.damage import Damage, check_shape, damaged, parsed
 from tracing.formats.layout import Layout
 from tracing.formats.model_file import stored_specs
 from tracing.models import TensorSpec, dtype_named
@@ -30,7 +30,7 @@ def read_npz(contents: Contents) -> Callable[[], Layout]:
         name = member.filename.removesuffix(".npy")
         try:
             spec = _read_spec(archive, member)
-        except (*DAMAGE, SyntaxError, tokenize.TokenError) as error:
+        except Damage as error:
             if member.filename.endswith(".npy"):
                 contents.reject(name, error)
             else:
@@ -47,7 +47,7 @@ def read_npz(contents: Contents) -> Callable[[], Layout]:
     def layout() -> Layout:
         try:
             side_files = {member.filename: read_member(archive, member) for member in texts}
-        except DAMAGE as error:
+        except Damage as error:
             raise damaged(contents.path, error) from error
         return Layout(
             format="npz",
@@ -62,23 +62,25 @@ def read_npz(contents: Contents) -> Callable[[], Layout]:
 
 
 def _read_spec(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> TensorSpec:
-    with opened_member(archive, member) as stream:
-        first = npy.read_magic(stream) == (1, 0)
-        shape, _, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(
-            stream
-        )
-        spec = TensorSpec(
-            dtype_named("bfloat16") if dtype == _TWO_BYTES else dtype.newbyteorder("="), shape
-        )
-        fits = min(shape, default=0) >= 0 and stream.tell() + spec.nbytes <= member.file_size
-        if not fits and not dtype.hasobject:
-            raise ValueError("its shape and its length disagree")
+    with open_member(archive, member) as stream:
+        version = parsed(npy.read_magic, stream)
+        read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
+        try:
+            shape, _, dtype = parsed(read_header, stream)
+        except MemoryError as error:  # how Python's parser refuses text that nests too deeply
+            raise Damage("its header nests too deeply") from error
+        length = member.file_size - stream.tell()
+    dtype = dtype_named("bfloat16") if dtype == _TWO_BYTES else parsed(dtype.newbyteorder, "=")
+    spec = TensorSpec(dtype, tuple(map(int, shape)))
+    check_shape(spec.shape)
+    if spec.nbytes > length and not dtype.hasobject:
+        raise Damage("its shape and its length disagree")
     return spec
 
 
 def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo, spec: TensorSpec) -> Array:
-    with opened_member(archive, member) as stream:
-        array: Array = npy.read_array(stream, allow_pickle=False)
+    with open_member(archive, member) as stream:
+        array: Array = parsed(npy.read_array, stream, allow_pickle=False)
     if array.dtype == _TWO_BYTES:
         return array.view(spec.dtype)
     return array.astype(spec.dtype, copy=False)

@@ -1,14 +1,30 @@
 """Undo affine quantisation: real = (stored - zero point) * scale."""
 
+import math
+
 import numpy as np
 
+from tracing.formats.damage import Damage
 from zkcred.arrays import Array
 
 
-def dequantise(stored: Array, scale: Array, zero_point: Array, axis: int, block: int = 0) -> Array:
-    """There is one scale in all, one for each index on `axis`, or one for each `block` along it."""
+def scales_fit(scales: tuple[int, ...], shape: tuple[int, ...], axis: int, block: int) -> bool:
+    """Whether there is one scale in all, one for each index on `axis`, or one for each `block`."""
+    if math.prod(scales) == 1:
+        return True
+    if not -len(shape) <= axis < len(shape) or block < 0 or 0 in shape:
+        return False
+    if not block:
+        return math.prod(scales) == shape[axis]
+    blocks = list(shape)
+    blocks[axis] = math.ceil(shape[axis] / block)
+    return list(scales) == blocks
 
-    def spread(values: Array) -> Array:
+
+def dequantise(stored: Array, scale: Array, zero_point: Array, axis: int, block: int = 0) -> Array:
+    def broadcastable(values: Array) -> Array:
+        if not scales_fit(values.shape, stored.shape, axis, block):
+            raise Damage("its scales or zero points do not fit its shape")
         values = values.astype(np.float32)
         if values.size == 1:
             return values.reshape(())
@@ -18,8 +34,8 @@ def dequantise(stored: Array, scale: Array, zero_point: Array, axis: int, block:
         shape[axis] = stored.shape[axis]
         return values.reshape(shape)
 
-    real = stored.astype(np.float32)
     with np.errstate(all="ignore"):
-        real -= spread(zero_point)
-        real *= spread(scale)
+        real = stored.astype(np.float32)
+        real -= broadcastable(zero_point)
+        real *= broadcastable(scale)
     return real

@@ -12,10 +12,11 @@ from typing import Annotated, Any
 
 import msgspec
 
-from tracing.formats.contents import DAMAGE, Contents
+from tracing.formats.contents import Contents
+from tracing.formats.damage import Damage, check_shape, parsed, truncated
 from tracing.formats.layout import Layout
 from tracing.formats.limits import Limits
-from tracing.formats.mapped_file import MappedFile, truncated
+from tracing.formats.mapped_file import MappedFile
 from tracing.formats.model_file import raw_bytes, stored_specs
 from tracing.formats.overlapped import overlapped_writes
 from tracing.models import DescribedModel, TensorSpec, dtype_name, dtype_named
@@ -44,13 +45,15 @@ _LONGEST_ENTRY = 256
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class _Entry(msgspec.Struct, gc=False):
+class _HeaderEntry(msgspec.Struct, gc=False):
     dtype: str
     shape: Annotated[tuple[_Count, ...], msgspec.Meta(max_length=64)]
     data_offsets: tuple[_Count, _Count]
 
 
-_decode_entry = msgspec.json.Decoder(_Entry).decode
+_decode_entry = msgspec.json.Decoder(_HeaderEntry).decode
+_decode_header = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_decode_metadata = msgspec.json.Decoder(dict[str, str] | None).decode
 
 
 def read_safetensors(contents: Contents) -> Callable[[], Layout]:
@@ -61,7 +64,7 @@ def read_safetensors(contents: Contents) -> Callable[[], Layout]:
     for name, text in header.items():
         try:
             spec, start, end = _parse_entry(text)
-        except DAMAGE as error:
+        except Damage as error:
             contents.reject(name, error)
             continue
         if data_start + end > file.size:
@@ -70,8 +73,8 @@ def read_safetensors(contents: Contents) -> Callable[[], Layout]:
 
     def layout() -> Layout:
         try:
-            pairs = msgspec.json.decode(metadata, type=dict[str, str] | None)
-        except ValueError as error:
+            pairs = parsed(_decode_metadata, metadata)
+        except Damage as error:
             raise MalformedInput(f"{file.path} has damaged metadata: {error}") from error
         return Layout(
             format="safetensors",
@@ -88,18 +91,22 @@ def _read_header(file: MappedFile, limits: Limits) -> tuple[dict[str, msgspec.Ra
     if _LENGTH.size + length > file.size:
         raise truncated(file.path)
     limits.check_header(file.path, length)
-    header = msgspec.json.decode(file.read(_LENGTH.size, length), type=dict[str, msgspec.Raw])
-    return header, _LENGTH.size + length
+    return parsed(_decode_header, file.read(_LENGTH.size, length)), _LENGTH.size + length
 
 
 def _parse_entry(text: msgspec.Raw) -> tuple[TensorSpec, int, int]:
-    entry = _decode_entry(text)
+    try:  # `parsed` would cost a call for every tensor
+        entry = _decode_entry(text)
+    except (ValueError, RecursionError) as error:
+        raise Damage(error) from error
     if entry.dtype not in _DTYPES:
-        raise ValueError(f"its type {entry.dtype[:20]!r} is not supported")
+        raise Damage(f"its type {entry.dtype[:20]!r} is not supported")
     spec = TensorSpec(dtype_named(_DTYPES[entry.dtype]), entry.shape)
     start, end = entry.data_offsets
     if end - start != spec.nbytes:
-        raise ValueError("its shape and its length disagree")
+        raise Damage("its shape and its length disagree")
+    if start == end:  # otherwise the file's length bounds the shape
+        check_shape(spec.shape)
     return spec, start, end
 
 
@@ -114,7 +121,8 @@ def write_safetensors(model: Model, layout: Layout, path: Path) -> None:
     header: dict[str, Any] = {_METADATA: layout.metadata} if layout.metadata else {}
     planned = _plan(model.specs) if isinstance(model, DescribedModel) else {}
     room = len(msgspec.json.encode(header | (planned or dict.fromkeys(model))))
-    room += 0 if planned else _LONGEST_ENTRY * len(model)
+    if not planned:
+        room += _LONGEST_ENTRY * len(model)
     room += -room % 8
     with overlapped_writes(path) as write:
         end = 0
@@ -130,7 +138,7 @@ def write_safetensors(model: Model, layout: Layout, path: Path) -> None:
         write(0, memoryview(_LENGTH.pack(room) + msgspec.json.encode(header).ljust(room)))
 
 
-def _plan(specs: Mapping[str, TensorSpec]) -> dict[str, _Entry]:
+def _plan(specs: Mapping[str, TensorSpec]) -> dict[str, _HeaderEntry]:
     entries, end = {}, 0
     for name in sorted(specs, key=lambda name: -specs[name].dtype.itemsize):
         entries[name] = _entry(name, specs[name], end)
@@ -138,10 +146,10 @@ def _plan(specs: Mapping[str, TensorSpec]) -> dict[str, _Entry]:
     return entries
 
 
-def _entry(name: str, spec: TensorSpec, start: int) -> _Entry:
+def _entry(name: str, spec: TensorSpec, start: int) -> _HeaderEntry:
     code = _CODES.get(dtype_name(spec.dtype))
     if code is None:
         raise UnsupportedModel(
             f"tensor {name!r} is {spec.dtype.name}, which safetensors cannot hold; convert it first"
         )
-    return _Entry(code, spec.shape, (start, start + spec.nbytes))
+    return _HeaderEntry(code, spec.shape, (start, start + spec.nbytes))

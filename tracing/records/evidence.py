@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from tracing.formats import Layout, Limits, open_model, write_model
+from tracing.formats import Layout, Limits, open_stored, write_model
 from tracing.models import DescribedModel, TensorSpec, describe
 from zkcred.arrays import Array, Model
 from zkcred.errors import InvalidEvidence, MalformedInput
@@ -81,7 +81,7 @@ def write_evidence(dossier: Dossier, models: Mapping[str, Model], path: Path) ->
 @contextmanager
 def open_evidence(path: Path, limits: Limits) -> Iterator[Evidence]:
     try:
-        tensors = open_model(path, limits=limits)
+        tensors = open_stored(path, limits)
     except MalformedInput as error:
         raise MalformedInput(f"cannot read the evidence: {error}") from error
     with tensors:

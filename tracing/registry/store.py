@@ -11,8 +11,7 @@ from blake3 import blake3
 
 from tracing import records
 from tracing.derivation import KEY_BYTES, derive
-from tracing.formats import Layout, open_model, write_model
-from tracing.formats.limits import OWN_FILE
+from tracing.formats import Layout, open_stored, write_model
 from tracing.models import DescribedModel, describe
 from tracing.progress import ticker
 from tracing.registry.log import Log, create_database, damaged, transaction
@@ -79,7 +78,7 @@ class Store:
     def model(self, name: str) -> Model:
         if name not in self._models:
             path = self._path(f"{_FILES}/{name}.safetensors")
-            self._models[name] = open_model(path, limits=OWN_FILE)
+            self._models[name] = open_stored(path)
         return self._models[name]
 
     def intact_model(self, name: str) -> Model:
@@ -124,7 +123,7 @@ class Drafts:
         return name
 
     def model(self, name: str) -> AbstractContextManager[Model]:
-        return open_model(self._scratch / f"{name}.safetensors", limits=OWN_FILE)
+        return open_stored(self._scratch / f"{name}.safetensors")
 
     def keep(self) -> None:
         """Call before the record that names the files is committed."""

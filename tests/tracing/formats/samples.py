@@ -33,7 +33,7 @@ def assert_same(found, expected):
         assert np.array_equal(found[name], array), name
 
 
-def read(path, open_model=open_model, **options):
+def read(path, **options):
     with open_model(path, **options) as model:
         return dict(model)
 

@@ -80,4 +80,4 @@ def test_a_bare_adapter_in_gguf_is_refused_by_name(tmp_path):
 )
 def test_a_model_is_not_mistaken_for_its_adapter(tmp_path, model, suspect):
     write_model(model, None, tmp_path / "m")
-    assert list(read(tmp_path / "m", open_model, suspect=suspect)) == list(model)
+    assert list(read(tmp_path / "m", suspect=suspect)) == list(model)

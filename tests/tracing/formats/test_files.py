@@ -10,7 +10,7 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-import ml_adapters
+import tracing
 from tests.tracing.formats.samples import assert_same, awkward_model, edit_header, read
 from tracing.formats import Layout, Limits, open_model, write_model
 from tracing.models import TensorSpec, describe
@@ -230,14 +230,14 @@ def test_only_data_that_outgrows_its_file_meets_the_unpacked_limit(tmp_path):
 @pytest.mark.parametrize("suffix", [*SUFFIXES, ".pt"])
 def test_a_file_imports_no_more_than_it_needs(tmp_path, suffix):
     script = """
-import sys, ml_adapters
+import sys, tracing
 for path in sys.argv[1:]:
-    array = ml_adapters.open_model(path)["w"]
+    array = tracing.open_model(path)["w"]
     print(array.dtype.name, *{"torch", "onnx", "gguf", "numba", "ml_dtypes"} & sys.modules.keys())
 """
     paths = [tmp_path / f"{dtype}{suffix}" for dtype in ("float32", "bfloat16")]
     for path in paths:
-        ml_adapters.write_model({"w": np.ones(3, path.stem)}, None, path)
+        tracing.write_model({"w": np.ones(3, path.stem)}, None, path)
     printed = subprocess.check_output([sys.executable, "-c", script, *paths], text=True)
     assert printed.splitlines() == ["float32", "bfloat16 ml_dtypes"]
 

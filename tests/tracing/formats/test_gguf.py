@@ -22,7 +22,7 @@ TENSORS = {
 @pytest.mark.parametrize("kind", ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_1"])
 def test_tensors_are_those_that_the_gguf_package_reads(tmp_path, kind):
     path = write_gguf(tmp_path / "m", TENSORS, kind, prepare=lambda w: w.add_custom_alignment(256))
-    found = read(path, open_model, suspect=True)
+    found = read(path, suspect=True)
     assert [(n, a.shape) for n, a in found.items()] == [(n, a.shape) for n, a in TENSORS.items()]
     for tensor in gguf.GGUFReader(path).tensors:
         assert np.array_equal(found[tensor.name], gguf.dequantize(tensor.data, tensor.tensor_type))
@@ -36,9 +36,7 @@ def test_the_rows_that_llama_cpp_interleaves_are_put_back(tmp_path):
     weight = TENSORS["z"][:8]
     orders = {"q": [0, 2, 1, 3, 4, 6, 5, 7], "k": [0, 4, 1, 5, 2, 6, 3, 7], "v": list(range(8))}
     tensors = {f"blk.0.attn_{part}.weight": weight[order] for part, order in orders.items()}
-    found = read(
-        write_gguf(tmp_path / "m", tensors, "F32", "llama", prepare), open_model, suspect=True
-    )
+    found = read(write_gguf(tmp_path / "m", tensors, "F32", "llama", prepare), suspect=True)
     assert [np.array_equal(array, weight) for array in found.values()] == [True] * 3
 
 
@@ -58,7 +56,7 @@ def test_limits_hold_for_gguf(tmp_path, field):
 
 
 def test_without_the_package_the_error_names_the_extra(tmp_path):
-    script = "import sys, ml_adapters; sys.modules['gguf'] = None\n"
-    script += "ml_adapters.open_model(sys.argv[1], suspect=True)"
+    script = "import sys, tracing; sys.modules['gguf'] = None\n"
+    script += "tracing.open_model(sys.argv[1], suspect=True)"
     command = [sys.executable, "-c", script, write_gguf(tmp_path / "m", TENSORS)]
     assert b'pip install ".[gguf]"' in subprocess.run(command, capture_output=True).stderr

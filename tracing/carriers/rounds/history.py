@@ -7,8 +7,7 @@ import math
 import shutil
 from pathlib import Path
 
-from tracing.formats import open_model, write_model
-from tracing.formats.limits import OWN_FILE
+from tracing.formats import open_stored, write_model
 from zkcred.arrays import Array, Model
 from zkcred.errors import MalformedInput
 from zkcred.outputs import staged, sync
@@ -64,7 +63,7 @@ class History:
         return self._folder / f"{kind}-{number}.safetensors"
 
     def _open(self, kind: str, number: int) -> Model:
-        return open_model(self._path(kind, number), limits=OWN_FILE)
+        return open_stored(self._path(kind, number))
 
     def _numbers(self, kind: str) -> list[int]:
         labels = (

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tracing.formats.contents import DAMAGE
-from tracing.formats.quantisation import dequantise
+from tracing.formats.damage import Damage
+from tracing.formats.quantisation import dequantise, scales_fit
 from tracing.models import TensorSpec
 from zkcred.arrays import Array
 
@@ -32,6 +32,7 @@ _INTEGER_AXES = {"MatMulInteger": -1, "ConvInteger": 0}
 _BIASES = {"QLinearConv": 8, "QGemm": 6}  # scaled by the input's scale times the weight's
 _REARRANGING = ("Gather", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 _LONGEST_CHAIN = 8
+_PACKED_BITS = (2, 4, 8)
 # The sixteen values of FP4 and of NF4 (Dettmers et al., arXiv 2305.14314), by `quant_type`.
 _LEVELS = (
     np.outer([1, -1], [0, 1, 128, 192, 64, 96, 32, 48]).ravel() / 192,
@@ -45,16 +46,21 @@ _LEVELS = (
 
 
 @dataclass(eq=False)
-class Constant:
+class OnnxConstant:
+    """A tensor as the graph stores it."""
+
     name: str
     spec: TensorSpec
     load: Callable[[], Array]
     unpacked: int
-    absorbed: bool = False  # a scale or zero point, which is no weight of the model
+    dequantised: OnnxConstant | None = None
+    is_scale: bool = False  # or a zero point: either way, no weight of the model
 
 
-class _Graph:
-    def __init__(self, nodes: Sequence[NodeProto], constants: Mapping[str, Constant]) -> None:
+class _NodeLinks:
+    """Which node makes each value, and which nodes use it."""
+
+    def __init__(self, nodes: Sequence[NodeProto], constants: Mapping[str, OnnxConstant]) -> None:
         self.constants = constants
         self.producers = {name: node for node in nodes for name in node.output}
         self.consumers: dict[str, list[NodeProto]] = defaultdict(list)
@@ -62,22 +68,23 @@ class _Graph:
             for name in node.input:
                 self.consumers[name].append(node)
 
-    def input(self, node: NodeProto, index: int) -> Constant | None:
+    def input(self, node: NodeProto, index: int) -> OnnxConstant | None:
         return self.constants.get(node.input[index]) if index < len(node.input) else None
 
-    def source(self, node: NodeProto, index: int) -> Constant | None:
+    def source(self, node: NodeProto, index: int) -> OnnxConstant | None:
         """The constant that an input is, or is picked from, as a row of an embedding is."""
         for _ in range(_LONGEST_CHAIN):
-            before = self.producers.get(node.input[index])
+            before = self.producers.get(node.input[index]) if index < len(node.input) else None
             if before is None or before.op_type not in _REARRANGING:
                 break
             node, index = before, 0
         return self.input(node, index)
 
     def after(self, node: NodeProto, operator: str) -> Iterator[NodeProto]:
-        return (later for later in self.consumers[node.output[0]] if later.op_type == operator)
+        consumers = self.consumers[node.output[0]] if node.output else []
+        return (later for later in consumers if later.op_type == operator)
 
-    def integer_scale(self, node: NodeProto) -> Constant | None:
+    def integer_scale(self, node: NodeProto) -> OnnxConstant | None:
         """Dynamic quantisation computes Cast(node) * (the input's scale * the weight's scale)."""
         for cast in self.after(node, "Cast"):
             for product in self.after(cast, "Mul"):
@@ -87,17 +94,18 @@ class _Graph:
         return None
 
 
-def restore_weights(nodes: Sequence[NodeProto], constants: Mapping[str, Constant]) -> None:
+def restore_weights(nodes: Sequence[NodeProto], constants: Mapping[str, OnnxConstant]) -> None:
     """Make each quantised weight load as float32. One whose scale makes no sense stays as it is."""
-    graph = _Graph(nodes, constants)
+    graph = _NodeLinks(nodes, constants)
     for node in nodes:
-        with suppress(*DAMAGE):
-            _restore_inputs(node, graph)
+        _restore_inputs(node, graph)
 
 
-def _restore_inputs(node: NodeProto, graph: _Graph) -> None:
-    operator, given = node.op_type, [graph.input(node, index) for index in range(9)]
+def _restore_inputs(node: NodeProto, graph: _NodeLinks) -> None:
+    operator = str(node.op_type)  # protobuf gives bytes for a name that is not UTF-8
+    given = [graph.input(node, index) for index in range(9)]
     options = {attribute.name: attribute.i for attribute in node.attribute}
+    bits = options.get("bits", 4)
     if operator.startswith("QLinear") and given[1] and given[1].spec.size == 1:
         _restore(graph.source(node, 0), given[1], given[2], 0)
     if operator in ("QLinearAdd", "QLinearMul"):
@@ -111,8 +119,8 @@ def _restore_inputs(node: NodeProto, graph: _Graph) -> None:
         weights, scales, zero_points, axis = _FUSED[operator]
         axis = 0 if options.get("transB") else axis
         _restore(given[weights], given[scales], given[zero_points], axis)
-        if operator in _BIASES and given[1] and (scale := given[scales]):
-            _restore(given[_BIASES[operator]], _product(given[1], scale), None, 0)
+        if operator in _BIASES:
+            _restore(given[_BIASES[operator]], _bias_scale(given[1], given[scales]), None, 0)
     elif operator == "QEmbedLayerNormalization":
         for index in range(2, 7):  # three tables, then the norm's gain and shift
             _restore(given[index], graph.input(node, index + 6), graph.input(node, index + 11), 0)
@@ -120,46 +128,40 @@ def _restore_inputs(node: NodeProto, graph: _Graph) -> None:
         axis, block = options.get("quantize_axis", 1), options.get("block_size", 128)
         if given[0].spec.dtype != np.uint8:
             _restore(given[0], given[2], given[3], axis, block)
-        elif axis in (1, -1):
-            (rows, size), bits = given[0].spec.shape, options.get("bits", 4)
+        elif axis in (1, -1) and len(given[0].spec.shape) == 2 and bits in _PACKED_BITS:
+            rows, size = given[0].spec.shape
             _restore_packed(given[0], given[2], given[3], (rows, size * 8 // bits), block, bits)
     elif operator == "MatMulNBits" and given[1] and given[2]:
-        shape, block = (options["N"], options["K"]), options["block_size"]
-        _restore_packed(given[1], given[2], given[3], shape, block, options.get("bits", 4), True)
+        shape, block = (options.get("N", 0), options.get("K", 0)), options.get("block_size", 0)
+        _restore_packed(given[1], given[2], given[3], shape, block, bits, transposed=True)
     elif operator == "MatMulBnb4" and given[1] and given[2]:
         _restore_levels(given[1], given[2], options)
 
 
 def _restore(
-    weight: Constant | None,
-    scale: Constant | None,
-    zero_point: Constant | None,
+    weight: OnnxConstant | None,
+    scale: OnnxConstant | None,
+    zero_point: OnnxConstant | None,
     axis: int,
     block: int = 0,
 ) -> None:
     if weight is None or scale is None or weight.spec.dtype.name in _UNQUANTISED:
         return
-    shape = list(weight.spec.shape)
-    if block:
-        shape[axis] = -(-shape[axis] // block)
     for part in filter(None, (scale, zero_point)):
-        size = part.spec.size
-        if size != 1 and not (part.spec.shape == tuple(shape) if block else size == shape[axis]):
+        if not scales_fit(part.spec.shape, weight.spec.shape, axis, block):
             return
-    stored, scales = weight.load, scale.load
-    zero_points = zero_point.load if zero_point else lambda: np.zeros(())
-    _replace(
-        weight,
-        weight.spec.shape,
-        lambda: dequantise(stored(), scales(), zero_points(), axis, block),
-        (scale, zero_point),
-    )
+
+    def load() -> Array:
+        zeros = zero_point.load() if zero_point else np.zeros(())
+        return dequantise(weight.load(), scale.load(), zeros, axis, block)
+
+    _set_dequantised(weight, weight.spec.shape, load, (scale, zero_point))
 
 
 def _restore_packed(
-    weight: Constant,
-    scale: Constant,
-    zero_point: Constant | None,
+    weight: OnnxConstant,
+    scale: OnnxConstant,
+    zero_point: OnnxConstant | None,
     shape: tuple[int, int],
     block: int,
     bits: int,
@@ -167,57 +169,73 @@ def _restore_packed(
 ) -> None:
     """Integers in bytes, low bits first. Each row is cut into blocks, and may be padded to them."""
     rows, columns = shape
-    blocks = -(-columns // block)
-    fits = weight.spec.nbytes * 8 in (rows * columns * bits, rows * blocks * block * bits)
-    if weight.spec.dtype != np.uint8 or bits not in (2, 4, 8) or not fits or min(rows, block) <= 0:
+    if weight.spec.dtype != np.uint8 or bits not in _PACKED_BITS or min(rows, columns, block) <= 0:
         return
-    stored, scales = weight.load, scale.load
-    zero_points = zero_point.load if zero_point else lambda: np.full((rows, blocks), 2**bits / 2)
+    blocks = math.ceil(columns / block)
+    if weight.spec.nbytes * 8 not in (rows * columns * bits, rows * blocks * block * bits):
+        return
+
+    def as_rows(values: Array, count: int) -> Array:
+        if values.size != rows * count:
+            raise Damage("its scales or zero points do not fit its shape")
+        return values.reshape(rows, count)
 
     def unpack(packed: Array, count: int) -> Array:
         if packed.dtype != np.uint8:
-            return packed.reshape(rows, count)
-        shifts = np.arange(0, 8, bits, dtype=np.uint8)
-        fields: Array = packed.reshape(rows, -1, 1) >> shifts & (1 << bits) - 1
-        return fields.reshape(rows, -1)[:, :count]
+            return as_rows(packed, count)
+        shifts, mask = np.arange(0, 8, bits, dtype=np.uint8), (1 << bits) - 1
+        fields = (as_rows(packed, packed.size // rows)[..., None] >> shifts) & mask
+        return as_rows(fields.reshape(rows, -1)[:, :count], count)
 
     def load() -> Array:
-        factors, zeros = scales().reshape(rows, blocks), unpack(zero_points(), blocks)
-        real = dequantise(unpack(stored(), columns), factors, zeros, 1, block)
+        middle = np.array(2**bits / 2)
+        zeros = unpack(zero_point.load(), blocks) if zero_point else middle
+        scales = as_rows(scale.load(), blocks)
+        real = dequantise(unpack(weight.load(), columns), scales, zeros, 1, block)
         return real.T if transposed else real
 
-    _replace(weight, shape[::-1] if transposed else shape, load, (scale, zero_point))
+    _set_dequantised(weight, shape[::-1] if transposed else shape, load, (scale, zero_point))
 
 
-def _restore_levels(weight: Constant, scale: Constant, options: Mapping[str, int]) -> None:
+def _restore_levels(weight: OnnxConstant, scale: OnnxConstant, options: Mapping[str, int]) -> None:
     """MatMulBnb4: the N columns end to end, in blocks of four-bit codes, high bits first."""
-    columns, rows, block = options["N"], options["K"], options["block_size"]
-    size, levels = columns * rows, _LEVELS[options["quant_type"]].astype(np.float32)
-    fits = (weight.spec.size, scale.spec.size) == (-(-size // 2), -(-size // block))
-    if weight.spec.dtype != np.uint8 or not fits or min(columns, rows, block) <= 0:
+    columns, rows, block = (options.get(key, 0) for key in ("N", "K", "block_size"))
+    size, kind = columns * rows, options.get("quant_type", -1)
+    if weight.spec.dtype != np.uint8 or kind not in (0, 1) or min(columns, rows, block) <= 0:
         return
-    stored, scales = weight.load, scale.load
+    if weight.spec.size != math.ceil(size / 2) or scale.spec.size != math.ceil(size / block):
+        return
 
     def load() -> Array:
-        codes = np.stack(np.divmod(stored(), 16), axis=-1).ravel()[:size]
-        real = dequantise(levels[codes], scales().ravel(), np.zeros(()), 0, block)
+        codes = np.stack(np.divmod(weight.load().ravel(), 16), axis=-1).ravel()[:size]
+        levels = _LEVELS[kind].astype(np.float32)
+        real = dequantise(levels[codes], scale.load().ravel(), np.zeros(()), 0, block)
         return real.reshape(columns, rows).T
 
-    _replace(weight, (rows, columns), load, (scale,))
+    _set_dequantised(weight, (rows, columns), load, (scale,))
 
 
-def _replace(
-    weight: Constant,
+def _set_dequantised(
+    weight: OnnxConstant,
     shape: tuple[int, ...],
     load: Callable[[], Array],
-    parts: tuple[Constant | None, ...],
+    parts: tuple[OnnxConstant | None, ...],
 ) -> None:
-    size = weight.spec.size
-    weight.spec, weight.load = TensorSpec(np.dtype(np.float32), shape), load
+    if weight.dequantised:
+        return
+    weight.dequantised = OnnxConstant(weight.name, TensorSpec(np.dtype(np.float32), shape), load, 0)
     for part in filter(None, parts):
         # A real weight must not be hidden by posing as the scale of some junk.
-        part.absorbed = part.spec.size < size and len(part.spec.shape) < 2
+        part.is_scale = part.spec.size < weight.spec.size and len(part.spec.shape) < 2
 
 
-def _product(first: Constant, second: Constant) -> Constant:
-    return Constant("", second.spec, lambda: first.load() * second.load(), 0)
+def _bias_scale(
+    of_input: OnnxConstant | None, of_weight: OnnxConstant | None
+) -> OnnxConstant | None:
+    if of_input is None or of_weight is None or of_input.spec.size != 1:
+        return None
+
+    def load() -> Array:
+        return dequantise(of_weight.load(), of_input.load(), np.zeros(()), 0)
+
+    return OnnxConstant("", of_weight.spec, load, 0)

@@ -1,5 +1,6 @@
 """ONNX: every constant of a graph, in the order of first use, dequantised where it has a scale."""
 
+import math
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
@@ -11,10 +12,11 @@ import numpy as np
 
 from tracing.extras import require
 from tracing.formats import Layout
-from tracing.formats.contents import DAMAGE, Contents, no_layout
+from tracing.formats.contents import Contents, no_layout
+from tracing.formats.damage import Damage, check_shape, parsed
 from tracing.formats.folder_files import is_confined, is_plain
 from tracing.formats.mapped_file import MappedFile
-from tracing.formats.onnx.quantisation import Constant, restore_weights
+from tracing.formats.onnx.quantisation import OnnxConstant, restore_weights
 from tracing.models import TensorSpec
 from zkcred.arrays import Array
 from zkcred.errors import MalformedInput
@@ -23,7 +25,6 @@ if TYPE_CHECKING:
     import onnx
 else:
     onnx = require("onnx", "onnx", "reading ONNX")
-_protobuf = require("google.protobuf.message", "onnx", "reading ONNX")
 
 # Two or four of these fill a byte.
 _PACKED = {"int4": 2, "uint4": 2, "float4_e2m1fn": 2, "int2": 4, "uint2": 4}
@@ -31,34 +32,38 @@ _PACKED = {"int4": 2, "uint4": 2, "float4_e2m1fn": 2, "int2": 4, "uint2": 4}
 
 def read_onnx(contents: Contents) -> Callable[[], Layout]:
     if contents.file_sizes[contents.path] > onnx.checker.MAXIMUM_PROTOBUF:
-        raise ValueError("it is larger than ONNX allows")
+        raise Damage("it is larger than ONNX allows")
     try:
-        model = onnx.load_model_from_string(contents.path.read_bytes())
-    except _protobuf.DecodeError as error:
-        raise ValueError("it does not parse as ONNX") from error
+        model = parsed(onnx.load_model_from_string, contents.path.read_bytes())
+    except Damage as error:
+        raise Damage("it does not parse as ONNX") from error
     contents.limits.check_tensors(contents.path, len(model.graph.initializer))
-    reader = _Reader(contents)
-    reader.read_graph(model.graph, ChainMap())
+    collector = _ConstantCollector(contents)
+    collector.read_graph(model.graph, ChainMap())
     for function in model.functions:
-        reader.read_nodes(function.node, ChainMap())
-    for constant in reader.ordered():
-        contents.add(constant.name, constant.spec, constant.load, constant.unpacked)
-    if reader.missing and not any(len(spec.shape) > 1 for spec in contents.specs.values()):
-        raise MalformedInput(f"{contents.path}: {reader.missing[0]}")
+        collector.read_nodes(function.node, ChainMap())
+    for constant in collector.ordered():
+        weight = constant.dequantised or constant
+        contents.add(constant.name, weight.spec, weight.load, constant.unpacked)
+    if collector.external_problems and not any(
+        len(spec.shape) > 1 for spec in contents.specs.values()
+    ):
+        raise MalformedInput(f"{contents.path}: {collector.external_problems[0]}")
     return no_layout(contents.path)
 
 
-class _Reader:
+class _ConstantCollector:
     def __init__(self, contents: Contents) -> None:
         self._contents = contents
-        self._found: list[Constant] = []
-        self._used: dict[Constant, None] = {}
-        self.missing: list[str] = []
+        self._found: list[OnnxConstant] = []
+        self._used: dict[OnnxConstant, None] = {}
+        self.external_problems: list[str] = []
 
-    def ordered(self) -> Iterator[Constant]:
-        return (c for c in dict.fromkeys([*self._used, *self._found]) if not c.absorbed)
+    def ordered(self) -> Iterator[OnnxConstant]:
+        constants = dict.fromkeys([*self._used, *self._found])
+        return (constant for constant in constants if not constant.is_scale)
 
-    def read_graph(self, graph: onnx.GraphProto, outer: ChainMap[str, Constant]) -> None:
+    def read_graph(self, graph: onnx.GraphProto, outer: ChainMap[str, OnnxConstant]) -> None:
         scope = outer.new_child()
         for tensor in graph.initializer:
             self._define(tensor.name, partial(self._dense, tensor), scope)
@@ -66,7 +71,9 @@ class _Reader:
             self._define(sparse.values.name, partial(self._sparse, sparse), scope)
         self.read_nodes(graph.node, scope)
 
-    def read_nodes(self, nodes: Iterable[onnx.NodeProto], scope: ChainMap[str, Constant]) -> None:
+    def read_nodes(
+        self, nodes: Iterable[onnx.NodeProto], scope: ChainMap[str, OnnxConstant]
+    ) -> None:
         nodes = list(nodes)
         for node in nodes:
             self._used.update((scope[name], None) for name in node.input if name in scope)
@@ -81,42 +88,48 @@ class _Reader:
         restore_weights(nodes, scope)
 
     def _define(
-        self, name: str, make: Callable[[str], Constant], scope: ChainMap[str, Constant]
+        self, name: str, make: Callable[[str], OnnxConstant], scope: ChainMap[str, OnnxConstant]
     ) -> None:
         name = name if isinstance(name, str) else repr(name)  # bytes, if it is not UTF-8
         try:
             scope[name] = make(name)
-        except (*DAMAGE, OSError) as error:
+        except (Damage, OSError) as error:
             self._contents.reject(name, error)
         else:
             self._found.append(scope[name])
 
-    def _dense(self, tensor: onnx.TensorProto, name: str) -> Constant:
-        dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type))
+    def _dense(self, tensor: onnx.TensorProto, name: str) -> OnnxConstant:
+        dtype = np.dtype(parsed(onnx.helper.tensor_dtype_to_np_dtype, tensor.data_type))
         spec = _spec(dtype, tensor.dims)
-        size = -(-spec.nbytes // _PACKED.get(dtype.name, 1))
+        size = math.ceil(spec.nbytes / _PACKED.get(dtype.name, 1))
         if tensor.data_location != onnx.TensorProto.EXTERNAL:
             # Numbers may be stored as varints, of a byte at least.
             if size // dtype.itemsize > self._contents.file_sizes[self._contents.path]:
-                raise ValueError("its shape and its length disagree")
-            return Constant(name, spec, partial(onnx.numpy_helper.to_array, tensor), size)
+                raise Damage("its shape and its length disagree")
+            return OnnxConstant(name, spec, partial(_load_inline, tensor), size)
         fields = {entry.key: entry.value for entry in tensor.external_data}
-        offset = int(fields.get("offset", 0))
+        if not isinstance(fields.get("location"), str):
+            raise Damage("it does not name its data file")
+        offset = parsed(int, fields.get("offset", "0"))
         path = self._external(fields["location"], offset, size)
-        return Constant(name, spec, partial(_load_external, tensor, path, offset, size, spec), size)
+        return OnnxConstant(
+            name, spec, partial(_load_external, tensor, path, offset, size, spec), size
+        )
 
-    def _sparse(self, sparse: onnx.SparseTensorProto, name: str) -> Constant:
+    def _sparse(self, sparse: onnx.SparseTensorProto, name: str) -> OnnxConstant:
         values, indices = self._dense(sparse.values, name), self._dense(sparse.indices, name)
         spec = _spec(values.spec.dtype, sparse.dims)
+        if len(indices.spec.shape) != 1 and indices.spec.shape[1:] != (len(spec.shape),):
+            raise Damage("its indices do not fit its shape")
 
         def load() -> Array:
             dense, places = np.zeros(spec.shape, spec.dtype), indices.load()
-            dense.flat[
-                places if places.ndim == 1 else np.ravel_multi_index(places.T, spec.shape)
-            ] = values.load()
+            if places.ndim != 1:  # each row holds one value's coordinates
+                places = parsed(np.ravel_multi_index, places.T, spec.shape)
+            parsed(np.put, dense, places, values.load())
             return dense
 
-        return Constant(name, spec, load, spec.nbytes)
+        return OnnxConstant(name, spec, load, spec.nbytes)
 
     def _external(self, location: str, offset: int, size: int) -> Path:
         folder = self._contents.path.parent
@@ -130,15 +143,20 @@ class _Reader:
         else:
             self._contents.file_sizes[path.resolve()] = path.stat().st_size
             return path
-        self.missing.append(problem)
-        raise ValueError(problem)
+        self.external_problems.append(problem)
+        raise Damage(problem)
 
 
 def _spec(dtype: np.dtype[np.generic], dims: Iterable[int]) -> TensorSpec:
     shape = tuple(dims)
-    if dtype.hasobject or len(shape) > 64 or min(shape, default=0) < 0:
-        raise ValueError("it is not an array of numbers")
+    if dtype.hasobject:
+        raise Damage("it is not an array of numbers")
+    check_shape(shape)
     return TensorSpec(dtype, shape)
+
+
+def _load_inline(tensor: onnx.TensorProto) -> Array:
+    return parsed(onnx.numpy_helper.to_array, tensor)
 
 
 def _load_external(
@@ -149,4 +167,4 @@ def _load_external(
             return file.array(offset, spec)
         packed = file.read(offset, size)
     inline = onnx.TensorProto(dims=spec.shape, data_type=tensor.data_type, raw_data=packed)
-    return onnx.numpy_helper.to_array(inline)
+    return _load_inline(inline)

@@ -5,8 +5,11 @@ checkpoint with custom objects can be read, which `torch.load(weights_only=True)
 """
 
 import pickletools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any
+
+from tracing.formats.damage import Damage
 
 PERSISTENT = "persistent id"
 
@@ -20,7 +23,7 @@ _DICTS = ("collections.OrderedDict", "collections.defaultdict")
 
 
 @dataclass(frozen=True, slots=True)
-class Name:
+class PickledName:
     """A class or function, by its dotted name."""
 
     dotted: str
@@ -36,7 +39,7 @@ class Call:
     items: dict[Any, Any] = field(default_factory=dict)
 
 
-class Ordered(dict[Any, Any]):
+class PickledOrderedDict(dict[Any, Any]):
     """An OrderedDict, with the attributes that were set on it."""
 
     state: Any = None
@@ -50,20 +53,28 @@ def load(stream: IO[bytes], longest: int, references: list[Call]) -> Any:
     stack: list[Any] = []
     marks: list[list[Any]] = []
     memo: dict[int | None, Any] = {}
-    for opcode, argument, position in pickletools.genops(stream):
+    for opcode, argument, position in _opcodes(stream):
         name = opcode.name
         if name in _LITERALS:
             stack.append(argument)
         elif name in ("BINPUT", "LONG_BINPUT", "PUT", "MEMOIZE"):
+            if not stack:
+                raise _misplaced(name)
             memo[len(memo) if argument is None else argument] = stack[-1]
         elif name in ("BINGET", "LONG_BINGET", "GET"):
+            if argument not in memo:
+                raise _misplaced(name)
             stack.append(memo[argument])
         elif name == "MARK":
             marks.append(stack)
             stack = []
         elif pickletools.markobject in opcode.stack_before:
+            if not marks or len(marks[-1]) < opcode.stack_before.index(pickletools.markobject):
+                raise _misplaced(name)
             marked, stack = stack, marks.pop()
-            _apply_to_marked(name, argument, marked, stack)
+            _apply_to_marked(name, marked, stack)
+        elif len(stack) < len(opcode.stack_before):
+            raise _misplaced(name)
         elif name == "BINPERSID":
             stack[-1] = Call(PERSISTENT, stack[-1])
             references.append(stack[-1])
@@ -74,6 +85,17 @@ def load(stream: IO[bytes], longest: int, references: list[Call]) -> Any:
         if position and position > longest:
             break
     return None
+
+
+def _opcodes(stream: IO[bytes]) -> Iterator[tuple[pickletools.OpcodeInfo, Any, int | None]]:
+    try:
+        yield from pickletools.genops(stream)  # errors in the caller's loop do not come here
+    except (ValueError, OverflowError) as error:
+        raise Damage(error) from error
+
+
+def _misplaced(opcode: str) -> Damage:
+    return Damage(f"its pickle has {opcode} without the values that it needs")
 
 
 def _apply(name: str, argument: Any, stack: list[Any]) -> None:
@@ -88,18 +110,21 @@ def _apply(name: str, argument: Any, stack: list[Any]) -> None:
         arguments = stack.pop()
         stack[-1] = _call(stack[-1], arguments)
     elif name == "GLOBAL":
-        stack.append(Name(argument.replace(" ", ".")))
+        stack.append(PickledName(argument.replace(" ", ".")))
     elif name == "STACK_GLOBAL":
-        stack[-2:] = [Name(".".join(stack[-2:]))]
+        if not all(isinstance(part, str) for part in stack[-2:]):
+            raise _misplaced(name)
+        stack[-2:] = [PickledName(".".join(stack[-2:]))]
     elif name in ("EMPTY_LIST", "EMPTY_DICT"):
         stack.append([] if name == "EMPTY_LIST" else {})
     elif name in ("APPEND", "SETITEM"):
         count = 1 if name == "APPEND" else 2
-        added, stack[-count:] = stack[-count:], []
-        _apply_to_marked(name + "S", None, added, stack)
+        added = stack[-count:]
+        del stack[-count:]
+        _apply_to_marked(name + "S", added, stack)
     elif name == "BUILD":
         state = stack.pop()
-        if isinstance(stack[-1], Call | Ordered):
+        if isinstance(stack[-1], Call | PickledOrderedDict):
             stack[-1].state = state
     elif name == "DUP":
         stack.append(stack[-1])
@@ -109,7 +134,8 @@ def _apply(name: str, argument: Any, stack: list[Any]) -> None:
         stack.append(Call(name, ()))  # a set, or a reference to something outside the pickle
 
 
-def _apply_to_marked(name: str, argument: Any, marked: list[Any], stack: list[Any]) -> None:
+def _apply_to_marked(name: str, marked: list[Any], stack: list[Any]) -> None:
+    """Apply an opcode that takes all the values since the last MARK."""
     if name in ("TUPLE", "LIST"):
         stack.append(tuple(marked) if name == "TUPLE" else marked)
     elif name == "DICT":
@@ -117,27 +143,39 @@ def _apply_to_marked(name: str, argument: Any, marked: list[Any], stack: list[An
     elif name == "SETITEMS":
         _set_items(stack[-1].items if isinstance(stack[-1], Call) else stack[-1], marked)
     elif name in ("APPENDS", "ADDITEMS"):
-        if isinstance(target := stack[-1], Call):
+        target = stack[-1]
+        if isinstance(target, Call):
             target.items.update(enumerate(marked, len(target.items)))
-        else:
+        elif isinstance(target, list):
             target.extend(marked)
     elif name != "POP_MARK":
         stack.append(Call(name, tuple(marked)))
 
 
 def _call(function: Any, arguments: Any) -> Any:
-    dotted = function.dotted if isinstance(function, Name) else ""
+    dotted = function.dotted if isinstance(function, PickledName) else ""
     if dotted not in _DICTS:
         return Call(dotted, arguments)
-    mapping = Ordered()
-    if arguments and isinstance(arguments[0], list):  # as Python 2 wrote it
-        _set_items(mapping, [part for pair in arguments[0] for part in pair[:2]])
+    mapping = PickledOrderedDict()
+    match arguments:
+        case [list(pairs), *_]:  # as Python 2 wrote it
+            for pair in pairs:
+                if isinstance(pair, list | tuple):
+                    _set_items(mapping, list(pair[:2]))
     return mapping
 
 
-def _set_items(mapping: dict[Any, Any], flat: list[Any]) -> dict[Any, Any]:
+def _set_items(target: Any, flat: list[Any]) -> Any:
+    """Set keys and values, which alternate in `flat`. What `target` cannot take is dropped."""
+    if len(flat) % 2:
+        raise Damage("its pickle has a key without a value")
     for key, value in zip(flat[::2], flat[1::2], strict=True):
         # Hashing a crafted tuple could take for ever, or overflow the interpreter's stack.
         plain = isinstance(key, str) or (isinstance(key, int) and abs(key) < 1 << 60)
-        mapping[key if plain else Call("key", (key,))] = value
-    return mapping
+        if isinstance(target, dict):
+            target[key if plain else Call("key", (key,))] = value
+        elif (
+            isinstance(target, list) and isinstance(key, int) and -len(target) <= key < len(target)
+        ):
+            target[key] = value
+    return target

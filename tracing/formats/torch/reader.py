@@ -4,6 +4,7 @@ import io
 import mmap
 import zipfile
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import IO, Any, cast
@@ -12,22 +13,30 @@ import numpy as np
 
 from tracing.formats import Layout
 from tracing.formats.archive import data_offset, open_archive, read_member
-from tracing.formats.contents import DAMAGE, Contents, no_layout
+from tracing.formats.catalogue import FORMATS
+from tracing.formats.contents import Contents, no_layout
+from tracing.formats.damage import Damage, parsed, truncated
 from tracing.formats.detection import NotAModel
-from tracing.formats.mapped_file import MappedFile, truncated
+from tracing.formats.mapped_file import MappedFile
 from tracing.formats.model_file import stored_specs
 from tracing.formats.quantisation import dequantise
 from tracing.formats.torch import inert_pickle
-from tracing.formats.torch.checkpoint_tree import NoStateDict, Pruned, suspect_tensors
+from tracing.formats.torch.checkpoint_tree import NoStateDict, PrunedCheckpoint, suspect_tensors
 from tracing.formats.torch.inert_pickle import Call
-from tracing.formats.torch.tensors import View, as_tensor, quantiser_of, storage_of, view_of
+from tracing.formats.torch.tensors import (
+    StorageView,
+    quantiser_of,
+    storage_of,
+    tensor_call,
+    view_of,
+)
 from tracing.formats.torch.writer import skeleton
 from tracing.models import TensorSpec
 from zkcred.arrays import Array
 from zkcred.errors import UnsupportedModel
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar")
+_KEPT_SUFFIXES = (*FORMATS["torch"].suffixes, ".tar")  # as in checkpoint.pth.tar
 
 
 @dataclass(frozen=True)
@@ -37,35 +46,40 @@ class _Checkpoint:
     sizes: dict[str, int]  # of each storage, in bytes
     read: Callable[[str, int, TensorSpec], Array]  # a storage's elements, from a byte onwards
 
-    def load(self, view: View) -> Array:
+    def load(self, view: StorageView) -> Array:
         dtype = view.spec.dtype
+        if 0 in view.spec.shape:  # its offset may lie anywhere
+            return np.empty(view.spec.shape, dtype)
         start = view.offset * dtype.itemsize
         return view.over(self.read(view.storage, start, TensorSpec(dtype, (view.span,))))
 
-    def checked_view(self, tensor: Call) -> View:
+    def checked_view(self, tensor: Call) -> StorageView:
         view = view_of(tensor)
         end = (view.offset + view.span) * view.spec.dtype.itemsize
         if view.storage not in self.sizes or (view.span and end > self.sizes[view.storage]):
-            raise ValueError("its storage is missing or too short")
+            raise Damage("its storage is missing or too short")
         return view
 
-    def load_quantised(self, view: View, quantiser: tuple[Any, ...]) -> Array:
+    def load_quantised(self, view: StorageView, quantiser: tuple[Any, Any, int]) -> Array:
         scale, zero_point, axis = quantiser
         return dequantise(self.load(view), self._number(scale), self._number(zero_point), axis)
 
     def _number(self, node: Any) -> Array:
-        tensor = as_tensor(node)
-        return self.load(self.checked_view(tensor)) if tensor else np.array(float(node))
+        tensor = tensor_call(node)
+        if tensor:
+            return self.load(self.checked_view(tensor))
+        return np.array(parsed(float, node))
 
 
 def read_torch(contents: Contents) -> Callable[[], Layout]:
     path, file = contents.path, contents.mapped()
-    checkpoint = (_open_zip if file.read(0, 2) == b"PK" else _open_legacy)(contents, file)
+    open_checkpoint = _open_zip if file.read(0, 2) == b"PK" else _open_legacy
+    checkpoint = open_checkpoint(contents, file)
     if contents.suspect:
         _add_tensors(contents, checkpoint, suspect_tensors(checkpoint.root))
         return no_layout(path)
     try:
-        pruned = Pruned(checkpoint.root, steps=16 * checkpoint.pickle_size)
+        pruned = PrunedCheckpoint(checkpoint.root, steps=16 * checkpoint.pickle_size)
     except NoStateDict:
         raise UnsupportedModel(
             f"{path} holds a pickled object, not a state dict of plain tensors; "
@@ -74,12 +88,12 @@ def read_torch(contents: Contents) -> Callable[[], Layout]:
     views = _add_tensors(contents, checkpoint, pruned.tensors)
 
     def layout() -> Layout:
-        first: dict[View, str] = {}
+        first: dict[StorageView, str] = {}
         owners = {name: first.setdefault(view, name) for name, view in views.items()}
         ties = {name: owner for name, owner in owners.items() if owner != name}
         return Layout(
             format="torch",
-            suffix=path.suffix if path.suffix in _SUFFIXES else ".pt",
+            suffix=path.suffix if path.suffix in _KEPT_SUFFIXES else ".pt",
             tensors=stored_specs(contents.specs),
             ties=ties,
             skeleton=skeleton(pruned.root, contents.specs, ties),
@@ -91,12 +105,12 @@ def read_torch(contents: Contents) -> Callable[[], Layout]:
 
 def _add_tensors(
     contents: Contents, checkpoint: _Checkpoint, tensors: Iterable[tuple[str, Call]]
-) -> dict[str, View]:
-    views: dict[str, View] = {}
+) -> dict[str, StorageView]:
+    views: dict[str, StorageView] = {}
     for name, tensor in tensors:
         try:
             view, quantiser = checkpoint.checked_view(tensor), quantiser_of(tensor)
-        except DAMAGE as error:
+        except Damage as error:
             contents.reject(name, error)
             continue
         views[name] = view
@@ -113,15 +127,21 @@ def _add_tensors(
 
 def _open_zip(contents: Contents, file: MappedFile) -> _Checkpoint:
     archive = contents.resources.enter_context(open_archive(contents.path, contents.limits))
-    folder = next(name for name in archive.namelist() if name.partition("/")[2] == "data.pkl")[:-8]
+    pickle = next(name for name in archive.namelist() if name.partition("/")[2] == "data.pkl")
+    folder = pickle.removesuffix("data.pkl")
     records = {
         member.filename.removeprefix(folder): member
         for member in archive.infolist()
         if member.filename.startswith(folder)
     }
     contents.check_unpacked(sum(m.file_size for m in records.values()))
-    contents.limits.check_header(contents.path, size := records["data.pkl"].file_size)
-    storages = {name[5:]: member for name, member in records.items() if name.startswith("data/")}
+    size = records["data.pkl"].file_size
+    contents.limits.check_header(contents.path, size)
+    storages = {
+        name.removeprefix("data/"): member
+        for name, member in records.items()
+        if name.startswith("data/")
+    }
     contents.limits.check_tensors(contents.path, len(storages))
     root = inert_pickle.load(io.BytesIO(read_member(archive, records["data.pkl"])), size, [])
     order = records.get("byteorder")
@@ -159,9 +179,17 @@ def _open_legacy(contents: Contents, file: MappedFile) -> _Checkpoint:
             )
         _magic, _version, _system, root, keys = (next_pickle() for _ in range(5))
         end = size = pages.tell()
-    elements = dict(storage_of(call) for call in references if call.arguments[0] == "storage")
+    elements = {}
+    for reference in references:
+        with suppress(Damage):  # not every persistent id is a storage
+            key, dtype = storage_of(reference)
+            elements[key] = dtype
+    if not isinstance(keys, list | tuple | dict):
+        raise Damage("it does not list its storages")
     starts, sizes = {}, {}
     for key in filter(lambda key: isinstance(key, str), keys):
+        if key not in elements:
+            raise Damage("it has a storage of no known type")
         starts[key] = end + 8
         sizes[key] = int.from_bytes(file.read(end, 8), "little") * elements[key].itemsize
         end = starts[key] + sizes[key]

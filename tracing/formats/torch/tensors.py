@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from tracing.formats.torch.inert_pickle import PERSISTENT, Call
+from tracing.formats.damage import MOST_ELEMENTS, Damage, check_shape
+from tracing.formats.torch.inert_pickle import PERSISTENT, Call, PickledName
 from tracing.models import TensorSpec, dtype_named
 from zkcred.arrays import Array
 
-# Newer types have no storage class. Their tensors name a dtype, and lie in an untyped storage.
 STORAGE_CLASSES = {
     "float64": "Double",
     "float32": "Float",
@@ -24,6 +24,11 @@ STORAGE_CLASSES = {
     "complex64": "ComplexFloat",
     "complex128": "ComplexDouble",
 }
+# Newer types have no storage class. Their tensors name a dtype, and lie in an untyped storage.
+UNTYPED = {
+    *(f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")),
+    *(f"uint{bits}" for bits in (8, 16, 32, 64)),
+}
 _ELEMENTS = {
     **{f"{stem}Storage": dtype for dtype, stem in STORAGE_CLASSES.items()},
     **{f"Q{stem}Storage": stem.lower() for stem in ("Int8", "UInt8", "Int32")},
@@ -32,11 +37,12 @@ _ELEMENTS = {
 _REBUILD = "torch._utils._rebuild_"
 _WRAPPERS = (_REBUILD + "parameter", _REBUILD + "device_tensor_from_cpu_tensor")
 _SUBCLASS = "torch._tensor._rebuild_from_type"
+_MOST_WRAPPERS = 4
 _DENSE = {_REBUILD + kind for kind in ("tensor", "tensor_v2", "tensor_v3", "qtensor")}
 
 
 @dataclass(frozen=True)
-class View:
+class StorageView:
     """Offset and strides count elements. Two tensors with equal views are tied."""
 
     storage: str
@@ -55,16 +61,15 @@ class View:
     def over(self, elements: Array) -> Array:
         """Lay the view over its `span` elements. NumPy checks that it stays inside them."""
         dtype, shape = self.spec
-        array: Array = np.ndarray(
-            shape, dtype, elements, 0, [n * dtype.itemsize for n in self.strides]
-        )
+        byte_strides = [stride * dtype.itemsize for stride in self.strides]
+        array: Array = np.ndarray(shape, dtype, elements, 0, byte_strides)
         array = np.asarray(array.conj()) if self.conjugated else array
         return np.asarray(-array) if self.negated else array
 
 
-def as_tensor(node: Any) -> Call | None:
+def tensor_call(node: Any) -> Call | None:
     """The call that builds a tensor, without its wrappers; None if `node` is something else."""
-    for _ in range(4):
+    for _ in range(_MOST_WRAPPERS):
         if not isinstance(node, Call) or not isinstance(node.arguments, tuple):
             return None
         if node.function.startswith(_WRAPPERS) and node.arguments:
@@ -78,35 +83,48 @@ def as_tensor(node: Any) -> Call | None:
     return None
 
 
-def storage_of(reference: Call) -> tuple[str, np.dtype[Any]]:
+def storage_of(reference: Any) -> tuple[str, np.dtype[Any]]:
     """The key of the storage behind a persistent id, and the type of its elements."""
-    if reference.function != PERSISTENT or reference.arguments[0] != "storage":
-        raise ValueError("it has no storage")
-    _, kind, key, *_ = reference.arguments
-    if not isinstance(key, str):
-        raise ValueError("its storage has no name")
-    return key, dtype_named(_ELEMENTS[kind.dotted.rpartition(".")[2]])
+    if isinstance(reference, Call) and reference.function == PERSISTENT:
+        match reference.arguments:
+            case ["storage", PickledName() as kind, str() as key, *_]:
+                class_name = kind.dotted.rpartition(".")[2]
+                if class_name not in _ELEMENTS:
+                    raise Damage(f"its storage {class_name[:30]!r} is not supported")
+                return key, dtype_named(_ELEMENTS[class_name])
+    raise Damage("it has no storage")
 
 
-def view_of(tensor: Call) -> View:
+def view_of(tensor: Call) -> StorageView:
     if tensor.function not in _DENSE:
-        raise ValueError("it is sparse, nested or without data; save it as a dense tensor")
-    reference, offset, shape, strides, *rest = tensor.arguments
-    key, dtype = storage_of(reference)
+        raise Damage("it is sparse, nested or without data; save it as a dense tensor")
+    match tensor.arguments:
+        case [reference, offset, [*shape], [*strides], *rest] if len(shape) == len(strides):
+            key, dtype = storage_of(reference)
+        case _:
+            raise Damage("it has no shape and strides")
     if tensor.function.endswith("_v3"):
-        name = rest[2].dotted.removeprefix("torch.")
-        if not name.startswith(("float8_", "uint")):
-            raise ValueError(f"its type {name[:20]!r} is not supported")
+        name = rest[2].dotted if len(rest) > 2 and isinstance(rest[2], PickledName) else ""
+        name = name.removeprefix("torch.")
+        if name not in UNTYPED:
+            raise Damage(f"its type {name[:20]!r} is not supported")
         dtype = dtype_named(name)
-    counts = (offset, *shape, *strides)
-    if len(counts) > 129 or not all(type(n) is int and 0 <= n < 1 << 62 for n in counts):
-        raise ValueError("its shape is impossible")
-    # PyTorch puts off negating and conjugating, and saves a flag instead.
-    flags = rest[-1] if rest and type(rest[-1]) is dict else {}
+    if not all(type(n) is int and 0 <= n < MOST_ELEMENTS for n in (offset, *shape, *strides)):
+        raise Damage("its shape is impossible")
     spec = TensorSpec(dtype, tuple(shape))
-    return View(key, spec, offset, tuple(strides), "neg" in flags, "conj" in flags)
+    check_shape(spec.shape)
+    # PyTorch puts off negating and conjugating, and saves a flag instead.
+    flags = rest[-1] if rest and type(rest[-1]) is dict and dtype.kind != "b" else {}
+    return StorageView(key, spec, offset, tuple(strides), "neg" in flags, "conj" in flags)
 
 
-def quantiser_of(tensor: Call) -> tuple[Any, ...] | None:
+def quantiser_of(tensor: Call) -> tuple[Any, Any, int] | None:
     """A quantised tensor's scale and zero point (numbers or tensors), and their axis."""
-    return (*tensor.arguments[4][1:], 0)[:3] if tensor.function.endswith("qtensor") else None
+    if not tensor.function.endswith("qtensor"):
+        return None
+    match tensor.arguments[4:]:
+        case [[_scheme, scale, zero_point], *_]:
+            return scale, zero_point, 0
+        case [[_scheme, scale, zero_point, int() as axis, *_], *_]:
+            return scale, zero_point, axis
+    raise Damage("it is quantised, but has no scale")

@@ -13,8 +13,8 @@ from typing import Any
 from tracing.formats import Layout
 from tracing.formats.archive import new_member
 from tracing.formats.model_file import raw_bytes
-from tracing.formats.torch.inert_pickle import Call, Ordered
-from tracing.formats.torch.tensors import STORAGE_CLASSES
+from tracing.formats.torch.inert_pickle import Call, PickledOrderedDict
+from tracing.formats.torch.tensors import STORAGE_CLASSES, UNTYPED
 from tracing.models import TensorSpec
 from zkcred.arrays import Model
 from zkcred.errors import MalformedInput, UnsupportedModel
@@ -25,7 +25,8 @@ _TENSOR = Call("tensor", ())
 
 def write_torch(model: Model, layout: Layout, path: Path) -> None:
     specs: dict[str, TensorSpec] = {}
-    owners = dict.fromkeys(layout.ties.values(), b"")
+    # Of each tensor that others are tied to, so that it need not be held for comparing them.
+    digests = dict.fromkeys(layout.ties.values(), b"")
     with zipfile.ZipFile(path, "w") as archive:
 
         def record(name: str, data: bytes | memoryview) -> None:
@@ -35,11 +36,11 @@ def write_torch(model: Model, layout: Layout, path: Path) -> None:
         for index, name in enumerate(model):
             array = model[name]
             specs[name] = TensorSpec(array.dtype, array.shape)
-            if name in owners:
-                owners[name] = tensor_digest(array)
+            if name in digests:
+                digests[name] = tensor_digest(array)
             if name not in layout.ties:
                 record(f"data/{index}", raw_bytes(array))
-            elif tensor_digest(array) != owners[layout.ties[name]]:
+            elif tensor_digest(array) != digests[layout.ties[name]]:
                 raise MalformedInput(f"{name!r} is tied to {layout.ties[name]!r}, but they differ")
             del array  # before the next one is made
         record("data.pkl", layout.skeleton or skeleton(dict.fromkeys(specs, _TENSOR), specs, {}))
@@ -59,24 +60,30 @@ def _pickled(node: Any, tensors: Iterator[bytes]) -> bytes:
         return next(tensors)
     if isinstance(node, dict):
         items = b"".join(_pickled(part, tensors) for item in node.items() for part in item)
-        empty = _call("collections.OrderedDict") if isinstance(node, Ordered) else pickle.EMPTY_DICT
+        empty = (
+            _call("collections.OrderedDict")
+            if isinstance(node, PickledOrderedDict)
+            else pickle.EMPTY_DICT
+        )
         state = getattr(node, "state", None)
         built = _pickled(state, tensors) + pickle.BUILD if isinstance(state, dict) else b""
         return empty + pickle.MARK + items + pickle.SETITEMS + built
     if isinstance(node, list | tuple):
         items = pickle.MARK + b"".join(_pickled(item, tensors) for item in node)
-        is_list = isinstance(node, list)
-        return pickle.EMPTY_LIST + items + pickle.APPENDS if is_list else items + pickle.TUPLE
+        if isinstance(node, list):
+            return pickle.EMPTY_LIST + items + pickle.APPENDS
+        return items + pickle.TUPLE
     return _plain(node)
 
 
 def _tensor(name: str, spec: TensorSpec, key: str) -> bytes:
     dtype, shape = spec.dtype.name, spec.shape
     if dtype in STORAGE_CLASSES:
-        version, kind, count, last = 2, f"torch.{STORAGE_CLASSES[dtype]}Storage", spec.size, b""
-    elif dtype.startswith(("float8_e4m3fn", "float8_e5m2", "float8_e8m0", "uint")):
+        version, kind, count = 2, f"torch.{STORAGE_CLASSES[dtype]}Storage", spec.size
+        dtype_argument = b""
+    elif dtype in UNTYPED:
         version, kind, count = 3, "torch.storage.UntypedStorage", spec.nbytes
-        last = _global(f"torch.{dtype}")
+        dtype_argument = _global(f"torch.{dtype}")
     else:
         raise UnsupportedModel(f"tensor {name!r} is {dtype}, which PyTorch lacks; convert it first")
     fields = _plain("storage") + _global(kind) + b"".join(map(_plain, (key, "cpu", count)))
@@ -84,7 +91,9 @@ def _tensor(name: str, spec: TensorSpec, key: str) -> bytes:
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     view = b"".join(map(_plain, (0, shape, strides, False)))
     hooks = _call("collections.OrderedDict")
-    return _call(f"torch._utils._rebuild_tensor_v{version}", storage + view + hooks + last)
+    return _call(
+        f"torch._utils._rebuild_tensor_v{version}", storage + view + hooks + dtype_argument
+    )
 
 
 def _call(function: str, arguments: bytes = b"") -> bytes:

@@ -9,7 +9,6 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-import tracing.formats
 import zkcred
 from tests.tracing.formats.samples import assert_same, read
 from tracing import open_model, write_model
@@ -67,7 +66,7 @@ def tensors():
 def test_every_type_and_stride_is_read_as_pytorch_holds_it(save, zipped, protocol):
     state = tensors()
     path = save(state, zipped, pickle_protocol=protocol)
-    assert_same(read(path, open_model), as_model(state))
+    assert_same(read(path), as_model(state))
 
 
 def test_pytorch_loads_every_type_that_is_written(tmp_path):
@@ -117,9 +116,9 @@ def test_the_weights_are_found_under_any_key(save, module, nest, prefixes, left_
     state = module.state_dict()
     path = save(nest(state))
     expected = {prefix + name: state[name] for prefix in prefixes for name in state}
-    assert_same(read(path, open_model), as_model(expected))
+    assert_same(read(path), as_model(expected))
     assert copy_of(path)[1].left_out == left_out
-    assert_same(read(path.with_stem("copy"), open_model, suspect=True), as_model(expected))
+    assert_same(read(path.with_stem("copy"), suspect=True), as_model(expected))
 
 
 def test_a_list_of_tensors_stays_a_list(save):
@@ -142,7 +141,7 @@ def test_pickled_code_never_runs(save, module, tmp_path, zipped, suspect):
             return Path.touch, (tmp_path / "ran",)
 
     path = save({"trap": Trap(), "model": module.state_dict()}, zipped)
-    assert_same(read(path, open_model, suspect=suspect), as_model(module.state_dict()))
+    assert_same(read(path, suspect=suspect), as_model(module.state_dict()))
     assert not (tmp_path / "ran").exists()
     torch.load(path, weights_only=False)
     assert (tmp_path / "ran").exists()
@@ -154,7 +153,7 @@ def test_a_whole_module_is_read_as_a_suspect_and_refused_as_a_base(save, module,
     path = save({"model": module} if form == "nested" else module, zipped=form != "legacy")
     if form == "script":
         torch.jit.script(module).save(path)
-    assert zkcred.digest(read(path, open_model, suspect=True)) == zkcred.digest(module.state_dict())
+    assert zkcred.digest(read(path, suspect=True)) == zkcred.digest(module.state_dict())
     with pytest.raises(UnsupportedModel, match=r"save module.state_dict\(\)"):
         open_model(path)
 
@@ -182,7 +181,7 @@ def test_quantised_tensors_are_dequantised_in_a_suspect(save):
         "whole": torch.quantize_per_tensor(weight, 0.01, 128, torch.quint8),
         "rows": torch.quantize_per_channel(weight, scales, zeros, 0, torch.qint8),
     }
-    found = read(save(state), open_model, suspect=True)
+    found = read(save(state), suspect=True)
     for name, tensor in state.items():
         np.testing.assert_allclose(found[name], tensor.dequantize(), rtol=1e-6)
     with pytest.raises(MalformedInput, match="quantised"):
@@ -218,7 +217,7 @@ def test_a_wrapper_tensor_is_searched_in_a_suspect_and_refused_in_a_base(save):
 
     weight = torch.arange(6.0).reshape(2, 3)
     path = save({"plain": weight, "wrapped": TwoTensor(weight + 1, weight + 2)})
-    found = read(path, open_model, suspect=True)
+    found = read(path, suspect=True)
     assert np.array_equal(list(found.values()), [weight, weight + 1, weight + 2])
     with pytest.raises(UnsupportedModel, match="plain tensors"):
         open_model(path)
@@ -240,7 +239,7 @@ def test_a_checkpoint_that_was_compressed_or_saved_big_endian_is_read(save):
         return b"big" if name.endswith("/byteorder") else data
 
     state = {"w": torch.arange(6.0)[1:]}
-    assert_same(read(repacked(save(state), swap), open_model), as_model(state))
+    assert_same(read(repacked(save(state), swap)), as_model(state))
 
 
 def test_a_view_cannot_reach_past_its_storage(save):
@@ -261,9 +260,7 @@ def test_limits_hold_for_checkpoints(save, zipped):
             open_model(path, limits=limits, suspect=True)
 
 
-def test_what_cannot_be_read_says_what_can(save, tmp_path):
-    with pytest.raises(UnsupportedModel, match=r"ml_adapters\.open_model"):
-        tracing.formats.open_model(save({"w": torch.ones(1)}))
+def test_a_plain_pickle_is_refused_with_its_remedy(tmp_path):
     (tmp_path / "a.pkl").write_bytes(pickle.dumps([np.ones(3)]))
     with pytest.raises(MalformedInput, match=r"torch\.save"):
         open_model(tmp_path / "a.pkl", suspect=True)

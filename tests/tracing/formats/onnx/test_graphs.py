@@ -25,7 +25,7 @@ WEIGHTS = {
 def suspect(path, model=None):
     if model:
         onnx.save(model, path)
-    return read(path, open_model, suspect=True)
+    return read(path, suspect=True)
 
 
 def network():

@@ -1,0 +1,51 @@
+"""Open a model file or folder, whatever its suffix, without reading any tensor yet."""
+
+from functools import partial
+from pathlib import Path
+from pkgutil import resolve_name
+
+from tracing.formats.catalogue import FORMATS
+from tracing.formats.contents import read_contents
+from tracing.formats.detection import detect
+from tracing.formats.folder import open_folder
+from tracing.formats.limits import DEFAULT_LIMITS, NO_LIMITS, Limits
+from tracing.formats.lora import refuse_bare_adapter
+from tracing.formats.model_file import ModelFile
+from zkcred.errors import MalformedInput, UnsupportedModel, ZkcredError
+from zkcred.outputs import PathLike
+
+
+def open_model(
+    path: PathLike, *, limits: Limits = DEFAULT_LIMITS, suspect: bool = False
+) -> ModelFile:
+    """Open a model file or folder in any format.
+
+    In a `suspect`, junk is skipped instead of refused, and weights are sought everywhere.
+    Only a suspect may be in a format that is never written, such as ONNX.
+    """
+    path, open_file = Path(path), partial(_open_file, limits=limits, suspect=suspect)
+    model = open_folder(path, limits, suspect, open_file) if path.is_dir() else open_file(path)
+    try:
+        if not model:
+            cause = f" ({model.skipped[0]})" if model.skipped else ""
+            raise MalformedInput(f"{path} holds no tensors{cause}; give a file of model weights")
+        refuse_bare_adapter(model.specs, path, suspect)
+    except ZkcredError:
+        model.close()
+        raise
+    return model
+
+
+def open_stored(path: Path, limits: Limits = NO_LIMITS) -> ModelFile:
+    """Open a file that zkcred wrote for its own use. It may hold any tensors, or none."""
+    return _open_file(path, limits, suspect=False)
+
+
+def _open_file(path: Path, limits: Limits, suspect: bool) -> ModelFile:
+    entry = FORMATS[detect(path, limits)]
+    if entry.writer is None and not suspect:
+        raise UnsupportedModel(
+            f"{path} is in {entry.title} format, which can only be traced; "
+            "give the checkpoint that it was exported from"
+        )
+    return read_contents(resolve_name(entry.reader), path, limits, suspect)

@@ -1,0 +1,97 @@
+"""Write a model as a file or a folder, one tensor at a time."""
+
+from pathlib import Path
+from pkgutil import resolve_name
+
+import numpy as np
+
+from tracing.formats.catalogue import FORMATS, format_of_suffix
+from tracing.formats.folder_files import is_plain
+from tracing.formats.layout import FOLDER, Layout, Shard
+from tracing.formats.model_file import layout_specs
+from tracing.models import DescribedModel, TensorSpec, describe
+from zkcred.arrays import Array, Model, ModelLike, as_model
+from zkcred.errors import MalformedInput, UnsupportedModel
+from zkcred.outputs import PathLike
+
+
+def write_model(model: ModelLike, layout: Layout | None, path: PathLike) -> None:
+    """Write a model as `layout` describes, or else in the format that `path`'s suffix names.
+
+    Each tensor is fetched once, and at most two are held. The write is not atomic: give it a
+    path from `zkcred.outputs.staged`.
+    """
+    in_memory = isinstance(model, dict | list)
+    model, layout = as_model(model), layout_for(path, layout)
+    if layout.tensors:
+        model = _as_laid_out(model, layout)
+    elif in_memory:
+        model = DescribedModel(describe(model), model.__getitem__)
+    write = _write_folder if layout.format == FOLDER else _write_file
+    write(model, layout, Path(path))
+
+
+def layout_for(path: PathLike, layout: Layout | None) -> Layout:
+    """The layout that `write_model` would use. Refuses a suffix that promises another format."""
+    path = Path(path)
+    named = format_of_suffix(path.suffix.lower())
+    layout = layout or Layout(format=named or "safetensors", suffix=path.suffix)
+    for shard in layout.shards.values():
+        _require_writer(shard.layout.format)
+    if layout.format != FOLDER:
+        _require_writer(layout.format)
+        if named not in (None, layout.format):
+            raise MalformedInput(
+                f"a copy keeps its model's format, {FORMATS[layout.format].title}; "
+                f"name it {path.stem}{layout.suffix} instead of {path.name}"
+            )
+    return layout
+
+
+def _require_writer(name: str) -> str:
+    """Where a format's writer is. Refuses a format that has none."""
+    if name not in FORMATS:
+        raise UnsupportedModel(f"the layout's format {name!r} is unknown; upgrade zkcred")
+    entry = FORMATS[name]
+    if entry.writer is None:
+        raise UnsupportedModel(f"{entry.title} files are never written; use safetensors")
+    return entry.writer
+
+
+def _write_file(model: Model, layout: Layout, path: Path) -> None:
+    resolve_name(_require_writer(layout.format))(model, layout, path)
+
+
+def _write_folder(model: Model, layout: Layout, folder: Path) -> None:
+    def place(relative: str) -> Path:
+        if not is_plain(relative):
+            raise MalformedInput(f"the layout names {relative!r}, which is outside the folder")
+        (folder / relative).parent.mkdir(parents=True, exist_ok=True)
+        return folder / relative
+
+    def tensors_of(shard: Shard) -> Model:
+        return DescribedModel(layout_specs(shard.layout), lambda name: model[shard.prefix + name])
+
+    folder.mkdir()
+    for relative, shard in layout.shards.items():
+        _write_file(tensors_of(shard), shard.layout, place(relative))
+    for relative, data in layout.side_files.items():
+        place(relative).write_bytes(data)
+
+
+def _as_laid_out(model: Model, layout: Layout) -> Model:
+    """View `model` in the layout's order, and refuse any tensor that the layout does not expect."""
+    specs = layout_specs(layout)
+    if strays := specs.keys() ^ model.keys():
+        raise MalformedInput(f"the model and its layout disagree on whether {min(strays)!r} exists")
+
+    def fetch(name: str) -> Array:
+        array = model[name]
+        if TensorSpec(np.dtype(array.dtype.type), array.shape) != specs[name]:
+            raise MalformedInput(
+                f"tensor {name!r} is {array.dtype.name} {array.shape}, "
+                f"but its layout says {specs[name].dtype.name} {specs[name].shape}"
+            )
+        return array
+
+    return DescribedModel(specs, fetch)
