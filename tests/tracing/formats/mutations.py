@@ -9,6 +9,7 @@ import pickle
 import pickletools
 import struct
 import zipfile
+from collections import OrderedDict
 from functools import cache
 
 import numpy as np
@@ -37,7 +38,7 @@ def safetensors(rng, path):
 def _write_zip(rng, path, members):
     with zipfile.ZipFile(path, "w", rng.choice([zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])) as out:
         for name, data in members.items():
-            out.writestr(name, data)
+            out.writestr(zipfile.ZipInfo(name), data, out.compression)
         if rng.random() < 0.2:  # the directory lies about a member
             field = rng.choice(["file_size", "compress_size", "header_offset"])
             setattr(rng.choice(out.filelist), field, rng.choice([0, 3, 200, 2**31, 2**62, 2**63]))
@@ -59,7 +60,7 @@ def npz(rng, path):
 def _checkpoint(zipped):
     weight, scales, zeros = torch.ones(4, 2), torch.ones(4), torch.zeros(4, dtype=torch.int64)
     state = {
-        **torch.nn.Linear(2, 4).state_dict(keep_vars=True),
+        "weight": torch.nn.Parameter(torch.arange(8.0).reshape(4, 2)),
         "new": weight.to(torch.float8_e5m2),
         "flagged": (weight * 1j).conj().imag,
     }
@@ -68,7 +69,9 @@ def _checkpoint(zipped):
         torch.quantize_per_channel(weight, scales, zeros, 0, torch.qint8),
     ]
     file = io.BytesIO()
-    torch.save({"model": state, "ema": others}, file, _use_new_zipfile_serialization=zipped)
+    torch.save(
+        {"model": OrderedDict(state), "ema": others}, file, _use_new_zipfile_serialization=zipped
+    )
     return file.getvalue()
 
 
