@@ -47,7 +47,7 @@ PAPER = Marking(length=128, margin=1.0, centred=False)
 
 
 @dataclass(frozen=True)
-class Reading:
+class IdentityReading:
     """What lies along one client's directions."""
 
     distance: int  # bits that differ from its codeword
@@ -103,7 +103,7 @@ def read_bits(
 
 def attribute(
     state: ModelLike, clients: Mapping[str, PublicKey], marking: Marking = DEFAULT
-) -> dict[str, Reading]:
+) -> dict[str, IdentityReading]:
     """Read each of two or more clients' marks from a model, such as their aggregate."""
     scales = _scales(as_model(state), marking)
     names = list(clients)
@@ -113,7 +113,7 @@ def attribute(
         bits = read_bits(scales, key, marking)
         match = identity.attribute(bits, codebook)
         distance, present = int((bits != word).sum()), identity.is_present(key, bits)
-        readings[name] = Reading(distance, present, names[match.index], match.certain)
+        readings[name] = IdentityReading(distance, present, names[match.index], match.certain)
     return readings
 
 

@@ -77,7 +77,7 @@ def campaign(sees_scores: bool, code: Code, rng: Generator) -> bool:
         shown = {hit.slot: hit.score for hit in (*found.hits, *found.leads)}
         if sees_scores:
             shown[VICTIM] = standard_scores(words[-1], code, [VICTIM])[0]
-        thresholds = sum(entry.threshold or 0 for entry in found.thresholds)
+        thresholds = sum(entry.score or 0 for entry in found.thresholds)
         signals.append(shown.get(VICTIM, thresholds + sum(shown.values())))
     blend = (np.array(signals) - np.mean(signals)) @ np.array(words)
     return named or names_innocent(investigate(blend, code, budget))

@@ -20,7 +20,7 @@ from ml_adapters import blackbox
 from ml_adapters.pytorch.releases import release
 from ml_adapters.pytorch.tramark import ClassTriggers, CodedTriggers, TraMark
 from tracing import attacks
-from tracing.carriers.probing import probing_of
+from tracing.carriers.interface import Observed
 from zkcred.arrays import Array, Model, as_model
 
 CLIENTS = [str(client) for client in range(10)]
@@ -146,8 +146,9 @@ def marked(run: Run, method: str) -> Iterator[tuple[Copies, Verifier]]:
 def certify(run: Run, registry: tracing.Registry, copies: Copies) -> Row:
     """Trace each copy through its top labels alone."""
     final, network = registry.get_release("final"), run.network()
-    probings = (probing_of(carrier.settings) for carrier in final.terms.carriers)
-    count = min(QUERIES, *(probing.most(labels=True) for probing in probings if probing))
+    count = min(
+        QUERIES, *(each.most_probes(Observed.LABELS) for _, each in final.probed_carriers())
+    )
 
     def api(probes: Array) -> torch.Tensor:
         return networks.logits(network, probes, run.settings.device).argmax(1)

@@ -14,8 +14,7 @@ from benchmarks.support import networks
 from benchmarks.support.data import Split
 from benchmarks.support.federated import state_of
 from benchmarks.support.study import CLIENTS, Method, Study, balanced
-from ml_adapters.pytorch.carriers.trained import norm_layers
-from ml_adapters.pytorch.classifier import Classifier
+from ml_adapters.pytorch.classifier import Classifier, norm_layers
 from zkcred.arrays import Model
 
 _HINGE_WEIGHT = 5.0  # with a margin of 0.5, a client covers about one margin in a round

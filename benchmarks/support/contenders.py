@@ -9,8 +9,7 @@ import zkcred
 from benchmarks.support.parties import BUDGET, fresh_registry
 from benchmarks.support.study import CLIENTS, Method, Study
 from ml_adapters import pytorch
-from ml_adapters.pytorch.carriers.trained import norm_layers
-from ml_adapters.pytorch.classifier import Classifier
+from ml_adapters.pytorch.classifier import Classifier, norm_layers
 from ml_adapters.pytorch.identity import IdentityLoss
 from ml_adapters.pytorch.training import workbench
 from tracing import identity_marks

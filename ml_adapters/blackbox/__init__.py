@@ -1,15 +1,15 @@
 """Trace a suspect by what it answers: a Python callable, or an ONNX file of any architecture."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from tracing import Answers, Finding, Registry, Release, progress
+from tracing import Answers, Finding, Registry, progress
 from tracing.budget import DEFAULT_BUDGET, BudgetLike, parse_budget
-from tracing.carriers.interface import ProbedCarrier
-from tracing.carriers.probing import Probing, probing_of
+from tracing.carriers.interface import Observed
+from tracing.carriers.probing import Runner
 from zkcred.arrays import Array, as_array
 from zkcred.errors import MalformedInput, UnsupportedModel
 from zkcred.outputs import PathLike
@@ -17,8 +17,6 @@ from zkcred.outputs import PathLike
 __all__ = ["answers_of", "ask", "onnx_answers", "trace"]
 
 Suspect: TypeAlias = Callable[[Array], Any]
-# A local model's outputs on some probes, its features last; none if it cannot take such inputs.
-Outputs: TypeAlias = Callable[[Array], list[Array]]
 
 
 def trace(
@@ -38,9 +36,10 @@ def trace(
     """
     parse_budget(budget)  # before any query is paid for
     source = registry.get_release(release)
-    for kind, probing in _probed(source):
-        if kind != "feature":
-            count = probing.most(labels) if count is None else count
+    for kind, carrier in source.probed_carriers():
+        if Observed.SCORES in carrier.observes:
+            if count is None:
+                count = carrier.most_probes(carrier.answer_kind(labels=labels))
             probes = registry.probes(release, count=count, labels=labels, kind=kind)
             answers = Answers(probes, ask(suspect, probes, batch))
             return registry.trace(answers=answers, budget=budget)
@@ -89,48 +88,26 @@ def onnx_answers(registry: Registry, path: PathLike) -> list[Answers]:
 
     A graph that cannot be run gives a warning and no answers, since its weights can still be read.
     """
-    kinds = {kind for release in registry.releases() for kind, _ in _probed(release)}
-    if not kinds:
+    carriers = [each for release in registry.releases() for _, each in release.probed_carriers()]
+    if not carriers:
         return []
     from ml_adapters.blackbox.onnx_graph import OnnxGraph
 
+    features = any(Observed.FEATURES in carrier.observes for carrier in carriers)
     try:
-        return answers_of(registry, OnnxGraph(path, features="feature" in kinds))
+        return answers_of(registry, OnnxGraph(path, features=features))
     except UnsupportedModel as error:
         logging.getLogger("zkcred").warning("%s; only its weights are traced", error)
         return []
 
 
-def answers_of(registry: Registry, outputs: Outputs) -> list[Answers]:
+def answers_of(registry: Registry, run: Runner) -> list[Answers]:
     """A local model's answers for every probed carrier whose inputs and classes it shares."""
     found = []
     for release in registry.releases():
-        for kind, probing in _probed(release):
-            carrier = release.carrier(kind)
-            assert isinstance(carrier, ProbedCarrier)
-            if choice := _choose(outputs(carrier.probes(2, False)), probing, kind == "feature"):
-                output, labels = choice
-                count = probing.most(labels)
-                probes = registry.probes(release.name, count=count, labels=labels, kind=kind)
-                answers = outputs(probes)[output].reshape(count, -1)
-                if labels:  # a model with more classes may still share the base's
-                    answers = np.where((answers >= 0) & (answers < probing.width), answers, np.nan)
-                found.append(Answers(probes, answers))
+        for kind, carrier in release.probed_carriers():
+            if answered := carrier.ask(run):
+                count, labels = len(answered.probes), answered.kind == Observed.LABELS
+                logged = registry.probes(release.name, count=count, labels=labels, kind=kind)
+                found.append(Answers(logged, answered.answers))
     return found
-
-
-def _choose(outputs: list[Array], probing: Probing, features: bool) -> tuple[int, bool] | None:
-    """Which output to read, and whether it holds labels. Only shapes and types decide."""
-    forms = [(output[0].size, output.dtype.kind == "f") for output in outputs]
-    if features:
-        return (len(forms) - 1, False) if forms[-1:] == [(probing.width, True)] else None
-    wanted = [((probing.width, True), False)]
-    wanted += [((1, True), False)] * (probing.width == 2)
-    wanted += [((1, False), True)] * (probing.label_probes > 0)
-    return next(((forms.index(form), labels) for form, labels in wanted if form in forms), None)
-
-
-def _probed(release: Release) -> Iterator[tuple[str, Probing]]:
-    for terms in release.terms.carriers:
-        if probing := probing_of(terms.settings):
-            yield terms.kind, probing

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ml_adapters.pytorch.carriers.trained import norm_layers
-from ml_adapters.pytorch.classifier import Classifier
+from ml_adapters.pytorch.classifier import Classifier, norm_layers
 from ml_adapters.pytorch.students import divergence, teach
 from ml_adapters.pytorch.training import Device, workbench
 from zkcred.errors import UnsupportedModel

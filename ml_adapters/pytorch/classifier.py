@@ -1,4 +1,4 @@
-"""A module seen as a classifier: features, then a linear head, then logits."""
+"""A module seen as a classifier: features, then a linear output layer (its head), then logits."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -86,6 +86,11 @@ class Classifier:
     def logits(self, inputs: Tensor) -> Tensor:
         return self.both(inputs)[1]
 
+    def outputs(self, bench: Workbench, inputs: Array) -> list[Array]:
+        """As a carrier's `ask` takes them: the logits, and the features last."""
+        features, logits = self.observe(bench, inputs)
+        return [logits, features]
+
     def observe(self, bench: Workbench, inputs: Any) -> tuple[Array, Array]:
         """The features and the logits of any number of inputs, as arrays."""
         features: list[Tensor] = []
@@ -97,6 +102,16 @@ class Classifier:
 
         logits = bench.run(inputs, keep_features)
         return as_array(torch.cat(features)), as_array(logits)
+
+
+def norm_layers(module: nn.Module) -> dict[str, Any]:
+    """The BatchNorm layers that have scales, by the name of those in the state dict."""
+    kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+    return {
+        f"{name}.weight": layer
+        for name, layer in module.named_modules()
+        if isinstance(layer, kinds) and layer.affine
+    }
 
 
 def _two_or_more(logits: Tensor) -> Tensor:

@@ -12,14 +12,14 @@ _BISECTIONS = 20
 
 
 @dataclass(frozen=True, repr=False)
-class Yardstick:
-    """A model's top labels, and the chance that each class is the true one."""
+class CostMeter:
+    """Measures copies against a model's top labels, given each class's chance of being true."""
 
     top: Array
     chances: Array
 
     @classmethod
-    def believing(cls, logits: Array, accuracy: float = 0) -> "Yardstick":
+    def from_confidence(cls, logits: Array, accuracy: float = 0) -> "CostMeter":
         """Take the model's probabilities as true, sharpened until they claim at least `accuracy`.
 
         That is exact for a calibrated model, and overstates the loss of an overconfident one.
@@ -29,7 +29,7 @@ class Yardstick:
         return cls(logits.argmax(axis=1), softmax(logits / max(softness, 2.0**-_BISECTIONS)))
 
     @classmethod
-    def knowing(cls, logits: Array, labels: Array) -> "Yardstick":
+    def from_labels(cls, logits: Array, labels: Array) -> "CostMeter":
         return cls(logits.argmax(axis=1), 1.0 * (labels[:, None] == np.arange(logits.shape[1])))
 
     def cost(self, logits: Array) -> float:

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from ml_adapters.pytorch.classifier import Classifier
 from ml_adapters.pytorch.training import Workbench
-from tracing.carriers.directions import keyed_order
+from tracing.carriers.arithmetic import keyed_order
 from tracing.derivation import KEY_BYTES
 from tracing.models import is_float
 from zkcred.arrays import Array, as_array
@@ -32,7 +32,7 @@ class Examples:
         return Examples(self.inputs[index], None if self.labels is None else self.labels[index])
 
     def split(self) -> tuple["Examples", "Examples"]:
-        """Practice and held-out examples, in a fixed order that mixes a list sorted by class."""
+        """Training and held-out examples, in a fixed order that mixes a list sorted by class."""
         count = len(self.inputs)
         order = keyed_order(bytes(KEY_BYTES), count)[:_MOST]
         affordable = np.clip(_HELD_OUT_BYTES // self.inputs[0].nbytes, *_HELD_OUT)
@@ -40,7 +40,7 @@ class Examples:
         return self[order[held_out:]], self[order[:held_out]]
 
 
-def meet(bench: Workbench, inputs: Any, labels: Any) -> tuple[Classifier, Examples]:
+def prepare(bench: Workbench, inputs: Any, labels: Any) -> tuple[Classifier, Examples]:
     """The bench's module as a classifier, and examples that it takes."""
     examples = _gather(inputs, labels)
     model = Classifier.of(bench, examples.inputs)

@@ -9,7 +9,8 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from ml_adapters.pytorch.carriers.trained import STEPS, mark_of, train_marks
+from ml_adapters.pytorch.carriers.mark_training import STEPS, train_marks
+from ml_adapters.pytorch.carriers.trainer import mark_loss
 from ml_adapters.pytorch.classifier import Classifier
 from ml_adapters.pytorch.training import Device, workbench
 from tracing import Release
@@ -48,7 +49,7 @@ def rewrite_row(
             changed: Row = row ^ as_array(torch.rand(len(row)) < _FLIPPED[strategy])
             return changed
 
-        marks = [mark_of(bench, release.carrier(kind), wanted(kind)) for kind in kinds]
+        marks = [mark_loss(bench, release, kind, wanted(kind)) for kind in kinds]
         starts = [(weight, weight.detach().clone()) for weight in bench.module.parameters()]
 
         def project(_: int = 0) -> bool:

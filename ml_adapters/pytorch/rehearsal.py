@@ -7,18 +7,14 @@ from typing import Any
 from torch import nn
 
 from ml_adapters.pytorch import attacks
-from ml_adapters.pytorch.carriers.trained import norm_layers
-from ml_adapters.pytorch.carriers.trainer import Trainer
-from ml_adapters.pytorch.inputs import Examples, meet
+from ml_adapters.pytorch.carriers.trainer import Trainer, read_copy
+from ml_adapters.pytorch.classifier import norm_layers
+from ml_adapters.pytorch.inputs import Examples, prepare
 from ml_adapters.pytorch.students import reinitialised
 from ml_adapters.pytorch.training import Device, workbench
 from tracing import Registry
 from tracing.attacks import Attack, alone, average
 from tracing.audit import Audit, audit_release
-from tracing.carriers.feature import FeatureCarrier
-from tracing.carriers.function import FunctionCarrier
-from tracing.carriers.interface import Carrier, Readout
-from tracing.carriers.trigger import TriggerCarrier
 from zkcred.arrays import Model, as_model
 
 
@@ -38,22 +34,14 @@ def audit(
     """
     release = registry.get_release(name)
     with workbench(module, release.base, device=device) as bench:
-        model, examples = meet(bench, inputs, labels)
+        model, examples = prepare(bench, inputs, labels)
         trainer = Trainer.of(release, bench, model, examples, max_cost=1)
-
-        def read(carrier: Carrier, leak: Model) -> Readout | None:
-            if not isinstance(carrier, FunctionCarrier | FeatureCarrier | TriggerCarrier):
-                return carrier.read(leak)
-            bench.load(leak)
-            features, logits = model.observe(bench, carrier.probes(carrier.probing.probes, False))
-            answers = features if isinstance(carrier, FeatureCarrier) else logits
-            return carrier.read_answers(answers, False)
 
         return audit_release(
             release,
             attacks=training_attacks(bench.module, examples, headed=model.head is not None),
             embedders=lambda throwaway: trainer.embedders(throwaway, bench) if trainer else {},
-            read=read,
+            read=partial(read_copy, bench, model),
         )
 
 

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from ml_adapters.pytorch.carriers.plans import Planner, Request
-from ml_adapters.pytorch.carriers.trainer import Trainer, trained_kinds
-from ml_adapters.pytorch.inputs import meet
+from ml_adapters.pytorch.carriers.planning import check_request, make_plans
+from ml_adapters.pytorch.carriers.recipe import Outputs, Request, Setup
+from ml_adapters.pytorch.carriers.trainer import Trainer
+from ml_adapters.pytorch.inputs import prepare
 from ml_adapters.pytorch.suspects import answers_on
 from ml_adapters.pytorch.training import Device, as_tensor, workbench
 from tracing import Registry, Release
@@ -41,7 +42,7 @@ def release(
 ) -> "ModuleRelease":
     """Release a classifier whose copies can be traced through distillation and through an API.
 
-    `inputs` are like those that it will meet, and it was not trained on them. `max_cost` is the
+    `inputs` are like those that it will prepare, and it was not trained on them. `max_cost` is the
     share of them that a copy may get wrong beyond the module's own errors, as estimated on a
     held-out part. `students` reference students sharpen the reading of distilled suspects.
     Only the "-hinge" carriers use `labels`. The other options are `Registry.release`'s.
@@ -54,10 +55,13 @@ def release(
         colluders=colluders,
         exclude=[exclude] if isinstance(exclude, str) else list(exclude),
     )
+    check_request(request)
     with workbench(module, device=device) as bench:
-        model, examples = meet(bench, inputs, labels)
+        model, examples = prepare(bench, inputs, labels)
         base = {key: np.require(a, None, "C") for key, a in as_model(module.state_dict()).items()}
-        plans = Planner(bench, model, base, *examples.split(), request).plans()
+        training, held_out = examples.split()
+        unmarked = Outputs(*model.observe(bench, held_out.inputs))
+        plans = make_plans(Setup(request, bench, model, base, training, held_out, unmarked))
         made = registry.release(
             base,
             name=name,
@@ -85,11 +89,11 @@ def open_release(
     """
     found = registry.get_release(name)
     with workbench(module, found.base, device=device) as bench:
-        if not trained_kinds(found):
+        if not found.trained_kinds():
             return ModuleRelease(found)
         if inputs is None:
             raise MalformedInput(f"{found.name} trains each copy, so it needs `inputs`")
-        trainer = Trainer.of(found, bench, *meet(bench, inputs, labels), _checked(max_cost))
+        trainer = Trainer.of(found, bench, *prepare(bench, inputs, labels), _checked(max_cost))
         return ModuleRelease(found, trainer)
 
 

@@ -7,8 +7,8 @@ from ml_adapters.pytorch.classifier import Classifier
 from ml_adapters.pytorch.training import Device, Workbench, workbench
 from tracing import Answers, Finding, Registry
 from tracing.budget import DEFAULT_BUDGET, BudgetLike, parse_budget
+from tracing.carriers.answers import as_rows
 from tracing.carriers.feature import FeatureCarrier, MarginCertificate
-from tracing.carriers.probing import as_rows
 from zkcred.arrays import Array
 from zkcred.errors import MalformedInput, UnsupportedModel
 
@@ -42,7 +42,7 @@ def margin_certificate(
     source = registry.get_release(release)
     carrier, code = source.carrier("feature"), source.code("feature")
     assert isinstance(carrier, FeatureCarrier)
-    probes, features = carrier.probes(carrier.probing.probes, False), []
+    probes, features = carrier.arrays["probes"], []
     for module in (copy, student):
         with workbench(module) as bench:
             found = Classifier.of(bench, probes).observe(bench, probes)[0]
@@ -63,5 +63,4 @@ def _outputs(bench: Workbench, probes: Array) -> list[Array]:
         model = Classifier.of(bench, probes)
     except (MalformedInput, UnsupportedModel):
         return []
-    features, logits = model.observe(bench, probes)
-    return [logits, features]
+    return model.outputs(bench, probes)

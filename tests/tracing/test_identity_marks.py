@@ -59,7 +59,9 @@ def test_imprinted_keys_are_present_and_attributed_and_others_are_not(keys, dtyp
         marked, {str(i): key.public_key for i, key in enumerate(keys)}
     )
     outsider = readings.pop("4")
-    assert readings == {name: identity_marks.Reading(0, True, name, True) for name in "0123"}
+    assert readings == {
+        name: identity_marks.IdentityReading(0, True, name, True) for name in "0123"
+    }
     assert not outsider.present
     assert not outsider.certain
     assert zkcred.digest(model) == zkcred.digest(network(dtype=dtype))

@@ -6,23 +6,24 @@ No copy reaches a disk: one that no registry can trace is as precious as the bas
 import math
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from typing import TypeAlias
 
 import numpy as np
 
-from tracing import records
 from tracing.attacks import Attack, data_free, severe
 from tracing.audit.outcomes import Audit, Outcome
 from tracing.budget import DEFAULT_BUDGET, parse_budget
 from tracing.carriers.catalogue import spread_plan
-from tracing.carriers.interface import Carrier, Embedder, Readout
-from tracing.certificates.accusation import accuse, standard_scores
+from tracing.carriers.interface import Carrier, Embedder, Embedding, Readout, Row
+from tracing.certificates.accusation import standard_scores
+from tracing.certificates.thresholds import lowest_threshold
 from tracing.derivation import KEY_BYTES
 from tracing.models import describe, is_float
 from tracing.planner import plan_scheme
 from tracing.progress import track
-from tracing.records.keyed_release import KeyedRelease, carrier_key
-from tracing.records.standing import shares
+from tracing.records.keyed_release import KeyedRelease
+from tracing.records.readouts import CarrierReadout, score_readouts
 from zkcred.arrays import Model, ModelLike, as_model
 from zkcred.errors import MalformedInput, UnsupportedModel
 
@@ -30,7 +31,9 @@ Embedders: TypeAlias = Callable[[KeyedRelease], Mapping[str, Embedder]]
 Reader: TypeAlias = Callable[[Carrier, Model], Readout | None]
 
 _ROWS_SCORED = 1000
-_HELD_BYTES = 1 << 30  # a smaller leak is computed once; a larger one again at each look
+_HELD_BYTES = (
+    1 << 30
+)  # a smaller leak is computed once; a larger one again each time that it is read
 
 
 def audit_model(
@@ -42,13 +45,12 @@ def audit_model(
     attacks: Iterable[Attack] | None = None,
 ) -> Audit:
     """Audit the release that `Registry.release` would make of `state` with the same options."""
-    base, key = as_model(state), secrets.token_bytes(KEY_BYTES)
-    plan = spread_plan(plan_scheme(capacity, colluders), exclude)
-    fitted = plan.fit(base, carrier_key(key, plan.kind), plan.scheme.length)
-    carrier = records.CarrierTerms(plan.kind, plan.scheme, 1, dict(fitted.settings), "arrays")
-    terms = records.Released("audit", "base", "", capacity, [carrier], None, [], leads_only=False)
-    load = {"base": base, "arrays": fitted.arrays}.__getitem__
-    return audit_release(KeyedRelease(terms, key, load), attacks=attacks)
+    plan, key = (
+        spread_plan(plan_scheme(capacity, colluders), exclude),
+        secrets.token_bytes(KEY_BYTES),
+    )
+    release = KeyedRelease.in_memory(as_model(state), [plan], key, capacity)
+    return audit_release(release, attacks=attacks)
 
 
 def audit_release(
@@ -66,9 +68,19 @@ def audit_release(
     if release.terms.leads_only:
         raise MalformedInput(f"{release.name} is a training run; audit its final release instead")
     throwaway = release.rekeyed(secrets.token_bytes(KEY_BYTES))
-    copies = _Copies(throwaway, embedders)
-    first = copies.of(0)
-    kinds = [kind for kind in copies.kinds if read(throwaway.carrier(kind), first)]
+    untrained = set(throwaway.trained_kinds()) - set(embedders(throwaway))
+
+    @cache
+    def copy_of(slot: int) -> Model:
+        skipped = dict.fromkeys(untrained, _leave_unmarked)
+        return throwaway.mark(slot, {**skipped, **embedders(throwaway)})[0]
+
+    def read_all(leak: Model, kinds: Iterable[str]) -> list[CarrierReadout]:
+        found = {kind: read(throwaway.carrier(kind), leak) for kind in kinds}
+        return [CarrierReadout(throwaway, kind, each) for kind, each in found.items() if each]
+
+    marked = [kind for kind in release.kinds if kind not in untrained]
+    kinds = [each.kind for each in read_all(copy_of(0), marked)]
     if not kinds:
         raise UnsupportedModel(
             f"the carriers of {release.name} need the model to run; see ml_adapters.pytorch.audit"
@@ -80,64 +92,40 @@ def audit_release(
     held = sum(spec.nbytes for spec in describe(release.base).values()) <= _HELD_BYTES
     outcomes = []
     for attack in track([each for each in attacks if each.colluders <= rows], "Attacking"):
-        leak = attack.leak([copies.of(slot) for slot in range(attack.colluders)])
-        leak = dict(leak) if held else leak
-        readouts = {kind: found for kind in kinds if (found := read(throwaway.carrier(kind), leak))}
-        outcomes.append(_score(throwaway, attack, readouts, rows))
+        leak = attack.leak([copy_of(slot) for slot in range(attack.colluders)])
+        readouts = read_all(dict(leak) if held else leak, kinds)
+        outcomes.append(_outcome(release.name, attack, readouts, rows))
     return Audit(
         capacity=release.capacity,
         budget=DEFAULT_BUDGET,
         rows_scored=rows,
         carriers=tuple(kinds),
         not_audited=tuple(kind for kind in release.kinds if kind not in kinds),
-        change=round(_change(release.base, first), 6),
+        change=round(_change(release.base, copy_of(0)), 6),
         outcomes=tuple(outcomes),
     )
 
 
-class _Copies:
-    """The throwaway copies, which are lazy unless a carrier trains them."""
-
-    def __init__(self, release: KeyedRelease, embedders: Embedders) -> None:
-        self._release, self._embedders = release, embedders
-        self._made: dict[int, Model] = {}
-        self.kinds = release.kinds
-
-    def of(self, slot: int) -> Model:
-        if slot not in self._made:
-            model, embedders = self._release.base, self._embedders(self._release)
-            for kind in list(self.kinds):
-                embed = embedders.get(kind) or self._release.carrier(kind).embed
-                try:
-                    model = embed(model, self._release.code(kind).row(slot)).model
-                except UnsupportedModel:
-                    if kind in embedders or self._made:
-                        raise
-                    self.kinds.remove(kind)  # it trains each copy
-            self._made[slot] = model
-        return self._made[slot]
+def _leave_unmarked(model: Model, row: Row) -> Embedding:
+    return Embedding(model, lambda _: np.full(len(row), np.nan))
 
 
-def _score(
-    release: KeyedRelease, attack: Attack, readouts: Mapping[str, Readout], rows: int
-) -> Outcome:
+def _outcome(release: str, attack: Attack, readouts: list[CarrierReadout], rows: int) -> Outcome:
     """Decide as an investigation does, where the colluders hold the first of `rows` slots."""
-    slots, budget = np.arange(rows), parse_budget(DEFAULT_BUDGET)
-    parts = shares([(release.terms, release.carrier_terms(kind)) for kind in readouts])
-    scores, named, thresholds = np.zeros(attack.colluders), set[int](), list[float]()
-    for (kind, readout), share in zip(readouts.items(), parts, strict=True):
-        code, values = release.code(kind), readout.values
-        result = accuse(values, code, slots, capacity=release.capacity, budget=budget, share=share)
-        for decoder, _ in code.scheme.decoders:
-            plain = standard_scores(values, code, slots[: attack.colluders], decoder=decoder)
-            scores = np.maximum(scores, plain)
-        for hit in result.hits:
-            named.add(hit.slot)
-            if hit.slot < attack.colluders:
-                scores[hit.slot] = max(scores[hit.slot], hit.score)
-        thresholds += [
-            t.threshold for t in result.thresholds if t.tail == "positive" and t.threshold
-        ]
+    slots, scores = np.arange(rows), np.zeros(attack.colluders)
+    scored = score_readouts(readouts, {release: slots}, parse_budget(DEFAULT_BUDGET))
+    hits = [hit for _, result in scored for hit in result.hits]
+    for each in readouts:
+        for decoder, _ in each.code.scheme.decoders:
+            values, colluders = each.readout.values, slots[: attack.colluders]
+            scores = np.maximum(
+                scores, standard_scores(values, each.code, colluders, decoder=decoder)
+            )
+    for hit in hits:
+        if hit.slot < attack.colluders:
+            scores[hit.slot] = max(scores[hit.slot], hit.score)
+    named = {hit.slot for hit in hits}
+    threshold = lowest_threshold(each for _, result in scored for each in result.thresholds)
     guilty = sum(slot < attack.colluders for slot in named)
     return Outcome(
         attack=attack.name,
@@ -146,8 +134,8 @@ def _score(
         innocents_named=len(named) - guilty,
         weakest=round(float(scores.min()), 1),
         strongest=round(float(scores.max()), 1),
-        threshold=round(min(thresholds), 1) if thresholds else None,
-        fit=round(max((readout.coverage.fit for readout in readouts.values()), default=0.0), 3),
+        threshold=round(threshold, 1) if threshold else None,
+        fit=round(max((each.readout.coverage.fit for each in readouts), default=0.0), 3),
     )
 
 

@@ -1,1 +1,4 @@
-"""Carriers: how a row goes into a copy, and how a readout comes out of a suspect."""
+"""Carriers: how a row goes into a copy, and how a readout comes out of a suspect.
+
+Start with `interface`. `catalogue` lists every carrier.
+"""

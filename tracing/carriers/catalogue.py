@@ -8,9 +8,9 @@ from tracing.carriers.interface import Carrier, Context, Plan
 from tracing.codes import Scheme
 from zkcred.errors import MalformedInput
 
-_CLASSES = {
+CARRIERS = {
     "spread": "tracing.carriers.spread:SpreadCarrier",
-    "function": "tracing.carriers.function:FunctionCarrier",
+    "function": "tracing.carriers.function.carrier:FunctionCarrier",
     "scale": "tracing.carriers.scale:ScaleCarrier",
     "feature": "tracing.carriers.feature:FeatureCarrier",
     "trigger": "tracing.carriers.trigger:TriggerCarrier",
@@ -19,14 +19,14 @@ _CLASSES = {
 
 
 def open_carrier(kind: str, context: Context) -> Carrier:
-    if kind not in _CLASSES:
+    if kind not in CARRIERS:
         raise MalformedInput(f"the carrier {kind!r} is unknown to this version; upgrade zkcred")
-    carrier: Carrier = resolve_name(_CLASSES[kind])(context)
+    carrier: Carrier = resolve_name(CARRIERS[kind])(context)
     return carrier
 
 
-def spread_plan(scheme: Scheme, exclude: Sequence[str] = ()) -> Plan:
+def spread_plan(scheme: Scheme, exclude: Sequence[str] = (), strength: float = 1) -> Plan:
     """The default carrier. `exclude` holds glob patterns of tensors to leave unmarked."""
     from tracing.carriers.spread import fit
 
-    return Plan("spread", scheme, partial(fit, exclude=exclude))
+    return Plan("spread", scheme, partial(fit, exclude=exclude, loudness=strength))

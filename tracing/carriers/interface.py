@@ -1,4 +1,4 @@
-"""What a carrier owes the pipeline, and what the registry gives it in return.
+"""A carrier writes a row into a model, and reads it from a suspect. This is its interface.
 
 A carrier never sees the code. It is handed one row to embed, and reads without any row: that
 independence is the premise of every certificate.
@@ -6,18 +6,30 @@ independence is the premise of every certificate.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from tracing.codes import Scheme
-from zkcred.arrays import Array, Model
+from zkcred.arrays import Model
+from zkcred.errors import MalformedInput, UnsupportedModel
 
 Row: TypeAlias = NDArray[np.uint8]
 Values: TypeAlias = NDArray[np.float64]
+Settings = TypeVar("Settings", bound=msgspec.Struct)
+
+
+class Observed(StrEnum):
+    """The kinds of thing that can be seen of a suspect. All but its weights are answers."""
+
+    WEIGHTS = "weights"
+    SCORES = "scores"  # a logit or a probability for each class
+    LABELS = "labels"  # the top class alone
+    FEATURES = "features"  # the inputs of the output layer
 
 
 class Coverage(msgspec.Struct, frozen=True):
@@ -81,22 +93,37 @@ class Context:
     folder: Path | None = None  # private state of a leads-only release; the judge has none
 
 
-class Carrier(Protocol):
-    """A class that is built as `Class(context)` and listed in `tracing.carriers.catalogue`."""
+class Carrier:
+    """The base of every carrier. A subclass describes itself, and has a line in `catalogue`."""
+
+    version: ClassVar[int]  # of the stored settings that it reads
+    observes: ClassVar[tuple[Observed, ...]] = (Observed.WEIGHTS,)  # the most telling first
+    trains = False  # whether each copy must be trained, which only an adapter can do
+
+    def __init__(self, context: Context) -> None:
+        if (stored := context.fitted.settings.get("version")) != self.version:
+            raise MalformedInput(
+                f"this release has version {stored!r} of the {type(self).__name__}, and only "
+                f"version {self.version} is known here; upgrade zkcred"
+            )
+        self.context, self.arrays = context, context.fitted.arrays
+
+    def stored_settings(self, kind: type[Settings]) -> Settings:
+        try:
+            return msgspec.convert(self.context.fitted.settings, kind)
+        except msgspec.ValidationError as error:
+            raise MalformedInput(f"a carrier's settings are damaged: {error}") from error
 
     def embed(self, model: Model, row: Row) -> Embedding:
-        """Mark `model`, the base with any earlier carriers' marks, leaving it untouched."""
+        """Mark `model`, the base with any earlier carriers' marks, leaving it untouched.
+
+        A carrier that trains keeps this refusal, and an adapter supplies an `Embedder` instead.
+        """
+        raise UnsupportedModel(
+            "this release trains each copy, which needs the module and its inputs; "
+            "issue from ml_adapters.pytorch.open_release(registry, module, name=..., inputs=...)"
+        )
 
     def read(self, suspect: Model) -> Readout | None:
         """Read a suspect's weights, or return None if they hold nothing for this carrier."""
-
-
-@runtime_checkable
-class ProbedCarrier(Carrier, Protocol):
-    """A carrier that is read from what a running suspect answers."""
-
-    def probes(self, count: int, labels: bool) -> Array:
-        """The same `count` inputs at every call; with `labels`, chosen for top labels alone."""
-
-    def read_answers(self, answers: Array, labels: bool) -> Readout:
-        """Read the answers to `probes(len(answers), labels)`, one row each; NaN marks a gap."""
+        return None

@@ -1,110 +1,104 @@
-"""What the carriers that know a model's structure share: probes, answers and marked tensors."""
+"""Carriers that are read from a model's answers to probes: inputs that the release keeps secret."""
 
-from collections.abc import Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
 
 import msgspec
 import numpy as np
 
-from tracing.models import DescribedModel, describe
-from zkcred.arrays import Array, Model
-from zkcred.errors import MalformedInput, UnsupportedModel
+from tracing.carriers.interface import Carrier, Observed, Readout
+from zkcred.arrays import Array
+from zkcred.errors import MalformedInput
 
-_MASKED = 1e6  # a score this far from zero stands for a class that was left out
-_ROUNDING = 1e-3  # how far past 1 a probability may come out
+# Runs a model that is at hand. It returns every output for a batch of probes, the features last,
+# or no output if the model does not take such inputs.
+Runner: TypeAlias = Callable[[Array], list[Array]]
 
 
 class Probing(msgspec.Struct, frozen=True):
-    """The settings that tell an investigator what a carrier can be asked."""
+    """The stored settings that say what a carrier can be asked."""
 
     shape: tuple[int, ...]  # of one probe
     width: int  # of one answer: the number of classes, or of features
     probes: int
     label_probes: int  # 0 if top labels say nothing
 
-    def most(self, labels: bool) -> int:
-        return self.label_probes if labels else self.probes
 
-    def require(self, count: int, labels: bool) -> None:
-        """Refuse a number of probes that the release does not hold."""
-        if not (most := self.most(labels)):
+@dataclass(frozen=True, repr=False)
+class Answered:
+    """All of a carrier's probes for one kind of answer, and what a model gave for them."""
+
+    kind: Observed
+    probes: Array
+    answers: Array
+
+
+class ProbedCarrier(Carrier):
+    """A subclass sets `probing` and defines `_read_answers`. Its probes are the array "probes"."""
+
+    probing: Probing
+
+    def answer_kind(self, *, labels: bool = False) -> Observed:
+        """What is asked for by default or, with the user's option `labels`, top labels."""
+        usual = next(kind for kind in self.observes if kind != Observed.WEIGHTS)
+        return Observed.LABELS if labels else usual
+
+    def most_probes(self, kind: Observed) -> int:
+        if kind not in self.observes:
+            return 0
+        return self.probing.label_probes if kind == Observed.LABELS else self.probing.probes
+
+    def probes(self, count: int, kind: Observed) -> Array:
+        """The same `count` inputs at every call."""
+        self._require_count(count, kind)
+        return self._first_probes(count, kind)
+
+    def read_answers(self, answers: Array, kind: Observed) -> Readout:
+        """Read the answers to `probes(len(answers), kind)`, one row each; NaN marks a gap."""
+        self._require_count(len(answers), kind)
+        return self._read_answers(answers, kind)
+
+    def ask(self, run: Runner) -> Answered | None:
+        """Put every probe to a model, or return None if none of its outputs is of use."""
+        choice = self._choose_output(run(self.probes(2, self.answer_kind())))
+        if choice is None:
+            return None
+        output, kind = choice
+        probes = self.probes(self.most_probes(kind), kind)
+        answers = run(probes)[output].reshape(len(probes), -1)
+        if kind == Observed.LABELS:  # a model with more classes may still share the base's
+            answers = np.where((answers >= 0) & (answers < self.probing.width), answers, np.nan)
+        return Answered(kind, probes, answers)
+
+    def read_model(self, run: Runner) -> Readout | None:
+        """`ask`, and read the answers. Nothing is logged, so this is for our own copies only."""
+        answered = self.ask(run)
+        return None if answered is None else self.read_answers(answered.answers, answered.kind)
+
+    def _first_probes(self, count: int, kind: Observed) -> Array:
+        return np.array(self.arrays["probes"][:count])
+
+    def _read_answers(self, answers: Array, kind: Observed) -> Readout:
+        raise NotImplementedError
+
+    def _require_count(self, count: int, kind: Observed) -> None:
+        most = self.most_probes(kind)
+        if not most:
             raise MalformedInput("this carrier cannot be read from top labels; ask for outputs")
         if not 1 <= count <= most:
             raise MalformedInput(f"this release can give from 1 to {most:,} probes, not {count:,}")
 
-
-def probing_of(settings: Mapping[str, Any]) -> Probing | None:
-    """A carrier's probing, or None if it is read from weights alone."""
-    return msgspec.convert(settings["probing"], Probing) if "probing" in settings else None
-
-
-def as_rows(answers: Array, width: int, unit: str) -> Array:
-    """One row of `width` numbers for each probe, as float64."""
-    if answers.ndim != 2 or answers.shape[1] != width:
-        found = answers[0].size
-        hint = "; for top labels, ask for probes with --labels" * (found == 1)
-        raise MalformedInput(
-            f"each answer should hold {width} {unit}, and these hold {found}{hint}"
-        )
-    return answers.astype(np.float64)
-
-
-def as_logits(answers: Array, classes: int) -> Array:
-    """Logits from logits, probabilities or percentages. A zero gives -inf, and a gap stays NaN."""
-    rows = as_rows(_paired(answers, classes), classes, "classes")
-    rows[np.abs(rows) >= _MASKED] = np.nan
-    if (rows < 0).any():
-        return rows
-    totals = np.nansum(rows, axis=1)
-    percentages = totals.max() <= 100 + classes / 2 and np.median(totals[totals > 0]) >= 90
-    if (rows > 1 + _ROUNDING).any() and not percentages:
-        return rows
-    with np.errstate(divide="ignore"):
-        return np.log(rows)
-
-
-def as_labels(answers: Array, classes: int) -> Array:
-    """Top labels from labels or from rows of scores, with -1 for a gap."""
-    if answers[0].size > 1 or (classes == 2 and (np.nan_to_num(answers) % 1).any()):
-        rows = as_rows(_paired(answers, classes), classes, "classes")
-        top = np.nan_to_num(rows, nan=-np.inf, neginf=-np.inf).argmax(axis=1)
-        return np.where(np.isnan(rows).all(axis=1), -1, top)
-    labels = answers.astype(np.float64).ravel()
-    wrong = ~np.isnan(labels) & ~np.isin(labels, np.arange(classes))
-    if wrong.any():
-        first = int(wrong.argmax())
-        raise MalformedInput(
-            f"answer {first + 1} is {labels[first]:g}, but a label is a whole number from 0 to "
-            f"{classes - 1}; count classes from 0, and leave a gap empty or NaN"
-        )
-    return np.nan_to_num(labels, nan=-1).astype(np.intp)
-
-
-def _paired(answers: Array, classes: int) -> Array:
-    """Scores for both classes from a binary model's single logit or probability."""
-    if classes != 2 or answers[0].size != 1:
-        return answers
-    second = answers.astype(np.float64).ravel()
-    chances = not ((second < 0) | (second > 1)).any()
-    return np.stack([1 - second, second] if chances else [-second / 2, second / 2], axis=1)
-
-
-def agreement(found: Array, expected: Array) -> float:
-    """The cosine between two arrays, or 0 if it is negative or undefined."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        cosine = np.vdot(found, expected) / (np.linalg.norm(found) * np.linalg.norm(expected))
-    return min(float(cosine), 1.0) if cosine > 0 else 0.0
-
-
-def replaced(model: Model, tensors: Model) -> Model:
-    """A lazy view of `model` in which `tensors` stand in for their namesakes."""
-    return DescribedModel(
-        describe(model), lambda name: (tensors if name in tensors else model)[name]
-    )
-
-
-def needs_training(kind: str) -> NoReturn:
-    raise UnsupportedModel(
-        f"the {kind} carrier trains each copy, which needs the module and its inputs; "
-        "issue from ml_adapters.pytorch.open_release(registry, module, name=..., inputs=...)"
-    )
+    def _choose_output(self, outputs: list[Array]) -> tuple[int, Observed] | None:
+        """Which output to read, and as what. Only shapes and types decide, never the values."""
+        forms = [(output[0].size, output.dtype.kind == "f") for output in outputs]
+        full_row, one_float, one_integer = (self.probing.width, True), (1, True), (1, False)
+        if Observed.FEATURES in self.observes:
+            return (len(forms) - 1, Observed.FEATURES) if forms[-1:] == [full_row] else None
+        if full_row in forms:
+            return forms.index(full_row), Observed.SCORES
+        if one_float in forms and self.probing.width == 2:  # the odds of the second class
+            return forms.index(one_float), Observed.SCORES
+        if one_integer in forms and self.most_probes(Observed.LABELS):
+            return forms.index(one_integer), Observed.LABELS
+        return None

@@ -6,9 +6,17 @@ from functools import cached_property
 import msgspec
 import numpy as np
 
-from tracing.carriers.directions import keyed_directions
-from tracing.carriers.interface import Context, Coverage, Embedding, Fitted, Readout, Row, Values
-from tracing.carriers.probing import agreement, needs_training, replaced
+from tracing.carriers.arithmetic import agreement, keyed_directions, replaced
+from tracing.carriers.interface import (
+    Carrier,
+    Context,
+    Coverage,
+    Embedding,
+    Fitted,
+    Readout,
+    Row,
+    Values,
+)
 from zkcred.arrays import Array, Model
 from zkcred.errors import UnsupportedModel
 
@@ -19,30 +27,34 @@ _SAME_SCALES = 0.5  # least correlation with the base's scales at which a suspec
 _OUTLIER = 5.0  # times the mark's RMS: a scale that moved further was reset or pruned
 
 
-class Settings(msgspec.Struct, frozen=True):
+class ScaleSettings(msgspec.Struct, frozen=True):
     names: tuple[str, ...]
     strength: float  # the RMS change of a scale, over the RMS scale of its layer
     hinge: bool  # whether copies are trained as in the paper, and not computed
-    version: int = 1
+    version: int
 
 
 def fit(
-    base: Model, length: int, names: Sequence[str], *, hinge: bool = False, loudness: float = 1
+    base: Model, length: int, names: Sequence[str], *, hinge: bool = False, strength: float = 1
 ) -> Fitted:
-    """Mark the scales `names`. The closed form needs neither data nor training."""
+    """Mark the scales `names`, `strength` times as much as usual. Only `hinge` needs training."""
     names = [name for name in names if base[name].any()]
     if (count := sum(base[name].size for name in names)) < length:
         raise UnsupportedModel(f"{length} positions need as many BatchNorm scales, not {count}")
-    strength = PAPER_STRENGTH if hinge else STRENGTH * loudness
-    return Fitted(msgspec.to_builtins(Settings(tuple(names), strength, hinge)))
+    change = PAPER_STRENGTH if hinge else STRENGTH * strength
+    settings = ScaleSettings(tuple(names), change, hinge, ScaleCarrier.version)
+    return Fitted(msgspec.to_builtins(settings))
 
 
-class ScaleCarrier:
+class ScaleCarrier(Carrier):
     """Position j reads directions[j] @ ((scales - base's scales) / units): +-1 in a copy."""
 
+    version = 1
+
     def __init__(self, context: Context) -> None:
-        self._context = context
-        self.settings = msgspec.convert(context.fitted.settings, Settings)
+        super().__init__(context)
+        self.settings = self.stored_settings(ScaleSettings)
+        self.trains = self.settings.hinge
         layers = [context.base[name].astype(np.float64) for name in self.settings.names]
         self.scales: Array = np.concatenate(layers)
         self._sizes = [layer.size for layer in layers]
@@ -51,12 +63,12 @@ class ScaleCarrier:
 
     @cached_property
     def directions(self) -> Array:
-        return keyed_directions(self._context.key, self._context.length, self.scales.size)
+        return keyed_directions(self.context.key, self.context.length, self.scales.size)
 
     def embed(self, model: Model, row: Row) -> Embedding:
         """Add the least change that puts every projection on its margin."""
-        if self.settings.hinge:
-            needs_training("scale")
+        if self.trains:
+            return super().embed(model, row)
         scales = self._scales_of(model)
         scales += self.units * ((2.0 * row - 1 - self._project(scales)) @ self.directions)
         layers = zip(
@@ -71,20 +83,18 @@ class ScaleCarrier:
     def read(self, suspect: Model) -> Readout | None:
         from tracing.alignment import align
 
-        aligned = align(self._context.base, suspect, self.settings.names)
+        aligned = align(self.context.base, suspect, self.settings.names)
         if aligned is None:
             return None
         scales = self._scales_of(aligned)
         moved = np.abs(scales - self.scales) / self.units
-        kept = (scales != 0) & (moved <= max(self._reach(), _OUTLIER * _typical(moved)))
+        marks_rms = np.sqrt(self.context.length / self.scales.size)
+        kept = (scales != 0) & (moved <= _OUTLIER * max(marks_rms, _typical(moved)))
         if (fit := agreement(scales[kept], self.scales[kept])) < _SAME_SCALES:
             return None
         values = self._project(np.where(kept, scales, self.scales))
         coverage = Coverage("scales", int(kept.sum()), kept.size, fit, aligned.notes)
-        return Readout(values if values.any() else values * np.nan, coverage)
-
-    def _reach(self) -> float:
-        return float(_OUTLIER * np.sqrt(self._context.length / self.scales.size))
+        return Readout(values if values.any() else np.full_like(values, np.nan), coverage)
 
     def _scales_of(self, model: Model) -> Array:
         layers = zip(self.settings.names, self._sizes, strict=True)

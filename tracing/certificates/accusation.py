@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tracing.certificates.certifier import InnocentScore, decimal_bound
-from tracing.certificates.thresholds import bernstein_threshold, candidate_threshold
+from tracing.certificates.thresholds import Threshold, bernstein_threshold, candidate_threshold
 from tracing.codes import TAILS, Code, Slots, Tail, as_slots, require_capacity
 from tracing.decoders import decode, normalise
 from tracing.decoders.tables import Decoding, Scores, Table, moments, score_rows, to_table
@@ -32,14 +32,6 @@ class Hit(msgspec.Struct, frozen=True):
     bound: str
     score: float
     threshold: float
-
-
-class Threshold(msgspec.Struct, frozen=True):
-    """The score that would have been named, or None if too little was read for any row to be."""
-
-    decoder: str
-    tail: Tail
-    threshold: float | None
 
 
 class Accusation(msgspec.Struct, frozen=True):

@@ -1,9 +1,24 @@
-"""ZK-Trace's closed-form thresholds, in standard deviations of an innocent's score.
+"""Thresholds, in standard deviations of an innocent's score, and ZK-Trace's formulas for them.
 
 `level` is the chance allowed to one innocent on one tail, and L = ln(1 / level).
 """
 
 import math
+from collections.abc import Iterable
+
+import msgspec
+
+
+class Threshold(msgspec.Struct, frozen=True):
+    decoder: str
+    tail: str
+    score: float | None  # None if too little was read for any row to pass
+
+
+def lowest_threshold(thresholds: Iterable[Threshold]) -> float | None:
+    """The lowest score that would have named someone on the positive tail."""
+    scores = [each.score for each in thresholds if each.tail == "positive" and each.score]
+    return min(scores, default=None)
 
 
 def cutoff(colluders: int) -> float:

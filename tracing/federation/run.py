@@ -164,7 +164,7 @@ class Federation:
                         "fold whole models, not their differences"
                     )
 
-            moments = self._carrier.history.moments(self.round)
+            moments = self._carrier.folder.moments(self.round)
             step, moments = self._terms.aggregator.move(updates(), moments)
             base = dict(self._round.base)
             for name, change in step.items():
@@ -218,13 +218,13 @@ class Federation:
     def _begin(self, base: Model, moments: Model) -> None:
         self.registry.require_unmarked(base)
         following = self._carrier.round(self.round + 1, base)  # may refuse the base too
-        self._carrier.history.append(following.number, base, moments)
+        self._carrier.folder.append(following.number, base, moments)
         self._round = following
 
     def _require_running(self) -> None:
         if self._final:
             raise MalformedInput(f"{self.name} is finished; to train on, start another federation")
-        if self._carrier.history.rounds()[-1] != self.round:
+        if self._carrier.folder.rounds()[-1] != self.round:
             raise MalformedInput(
                 f"another process has taken {self.name} past round {self.round}; open it again"
             )

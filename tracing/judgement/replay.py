@@ -18,17 +18,18 @@ from numpy.typing import ArrayLike
 import zkcred
 from tracing import records
 from tracing.budget import format_budget, parse_budget
-from tracing.carriers.interface import ProbedCarrier, Values
+from tracing.carriers.interface import Values
+from tracing.carriers.probing import ProbedCarrier
 from tracing.certificates.accusation import candidate_table
 from tracing.formats import DEFAULT_LIMITS, Limits
 from tracing.judgement import checker
-from tracing.judgement.witnessed_log import History, require
+from tracing.judgement.witnessed_log import WitnessedLog, require
 from tracing.progress import track
 from tracing.records.evidence import Evidence, open_evidence
 from tracing.records.finding import Accused, Finding, Reading, Verdict, verdict_for
 from tracing.records.keyed_release import KeyedRelease
 from tracing.records.receipts import Receipt, parse_head
-from tracing.records.standing import shares, why_uncertified
+from tracing.records.rules import shares, why_uncertified
 from tracing.records.suspects import answers_model, suspect_model
 from zkcred.arrays import Model, ModelLike
 from zkcred.errors import InvalidEvidence, InvalidProof, MalformedInput
@@ -78,7 +79,7 @@ def judge(
     """
     witnessed = parse_head(head)
     with open_evidence(Path(path), limits) as evidence:
-        case = _Case(evidence, History(evidence.dossier.log, witnessed))
+        case = _Case(evidence, WitnessedLog(evidence.dossier.log, witnessed))
         weights = None if suspect is None else suspect_model(suspect)
         case.match(weights, answers)
         try:
@@ -92,9 +93,9 @@ def judge(
 def answers_needed(path: PathLike, *, head: str, limits: Limits = DEFAULT_LIMITS) -> int | None:
     """How many answers the case rests on, or None if its suspect is a model's weights."""
     with open_evidence(Path(path), limits) as evidence:
-        case = _Case(evidence, History(evidence.dossier.log, parse_head(head)))
+        case = _Case(evidence, WitnessedLog(evidence.dossier.log, parse_head(head)))
     asked = [] if case.charge.suspect else [seen.probes for seen in case.charge.observations]
-    probed = case.history.all(records.Probed)
+    probed = case.log.all(records.Probed)
     return next((each.count for each in probed if each.digest in asked), None)
 
 
@@ -106,10 +107,10 @@ def _finding(evidence: Evidence) -> Finding:
 
 
 class _Case:
-    def __init__(self, evidence: Evidence, history: History) -> None:
-        self.evidence, self.history, self.finding = evidence, history, _finding(evidence)
-        self.charge = history.charge(self.finding.case)
-        self.moment = history.index(self.charge)
+    def __init__(self, evidence: Evidence, log: WitnessedLog) -> None:
+        self.evidence, self.log, self.finding = evidence, log, _finding(evidence)
+        self.charge = log.charge(self.finding.case)
+        self.moment = log.index(self.charge)
         dossier, finding = evidence.dossier, self.finding
         require(
             records.commit(dossier.salt, dossier.finding.encode()) == self.charge.finding
@@ -141,7 +142,7 @@ class _Case:
             )
 
     def confirm(self, suspect: Model | None) -> Judgement:
-        finding, history = self.finding, self.history
+        finding, log = self.finding, self.log
         self._check_shares()
         confirmed: dict[Accused, Confirmed] = {}
         for reading in finding.readings:
@@ -158,15 +159,15 @@ class _Case:
             budget=finding.budget,
             accused=tuple(confirmed[entry] for entry in finding.accused),
             summary=msgspec.structs.replace(finding, leads=()).summary(),
-            spent=format_budget(history.spent(self.charge)),
-            total_budget=history.created.total_budget,
+            spent=format_budget(log.spent(self.charge)),
+            total_budget=log.created.total_budget,
             not_checked=tuple(self._not_checked()),
         )
 
     def _check_shares(self) -> None:
         readers = []
         for reading in self.finding.readings:
-            terms = self.history.release(reading.release, self.moment)
+            terms = self.log.release(reading.release, self.moment)
             carriers = [each for each in terms.carriers if each.kind == reading.carrier]
             require(
                 len(carriers) == 1 and carriers[0].share > 0,
@@ -180,10 +181,10 @@ class _Case:
         )
 
     def _open(self, name: str) -> KeyedRelease:
-        history = self.history
-        terms = history.release(name, self.moment)
+        log = self.log
+        terms = log.release(name, self.moment)
         require(
-            history.index(terms) < history.witnessed,
+            log.index(terms) < log.witnessed,
             f"this head does not cover the release {name!r}; it must not predate the release",
         )
         key = self.evidence.dossier.keys.get(name, b"")
@@ -192,8 +193,8 @@ class _Case:
             f"the key of {name!r}, and so its rows, are not the ones that the log committed to",
         )
         earlier = (
-            history.all(records.Released, self.moment),
-            history.all(records.Opened, self.moment),
+            log.all(records.Released, self.moment),
+            log.all(records.Opened, self.moment),
         )
         doubt = why_uncertified(terms, *earlier)
         require(not doubt, f"{name!r} could give leads only: {doubt}")
@@ -207,27 +208,27 @@ class _Case:
                 raise InvalidEvidence(f"the {reading.carrier} carrier cannot read this suspect")
             return readout.values
         asked = reading.source
-        probed = self.history.all(records.Probed, self.moment)
+        probed = self.log.all(records.Probed, self.moment)
         probed = [each for each in probed if (each.release, each.carrier, each.digest) == asked]
         seen = [each for each in self.charge.observations if each.probes == reading.probes]
         if not (probed and seen and isinstance(carrier, ProbedCarrier)):
             raise InvalidEvidence("the answers are not to probes that were logged before the case")
         answers = self.evidence.model(seen[0].answers).get("answers", np.empty(0))
         require(answers.shape[:1] == (probed[0].count,), "the answers do not number the probes")
-        return carrier.read_answers(answers, probed[0].labels).values
+        return carrier.read_answers(answers, carrier.answer_kind(labels=probed[0].labels)).values
 
     def _replay(
         self, reading: Reading, entries: Sequence[Accused], suspect: Model | None
     ) -> dict[Accused, Confirmed]:
-        release, registry = self._open(reading.release), self.history.created.registry
-        issued = self.history.issued(release.terms, self.moment)
+        release, registry = self._open(reading.release), self.log.created.registry
+        issued = self.log.issued(release.terms, self.moment)
         require(
             (reading.capacity, reading.issued) == (release.capacity, len(issued)),
             "the finding counts other recipients than the log does",
         )
         slots = np.array([records.slot_of(registry, name) for name in issued], np.int64)
         code, values = release.code(reading.carrier), self._read(release, reading, suspect)
-        roster, confirmed = self.history.roster(self.moment), {}
+        roster, confirmed = self.log.roster(self.moment), {}
         for entry in track(entries, "Certifying"):
             require(entry.name in issued, f"{entry.name!r} was issued no copy before the case")
             slot, decoder, tail = records.slot_of(registry, entry.name), entry.decoder, entry.tail
@@ -259,18 +260,16 @@ class _Case:
         return confirmed
 
     def _delivered(self, release: records.Released, name: str, key: str | None) -> bool:
-        history = self.history
+        log = self.log
         proofs = {records.proof_hash(proof): proof for proof in self.evidence.dossier.proofs}
-        for record in history.all(records.Receipted):
+        for record in log.all(records.Receipted):
             if (record.release, record.name) != (release.name, name) or record.proof not in proofs:
                 continue
-            copies = [
-                (each.release, each.name, each.digest) for each in history.all(records.Copied)
-            ]
+            copies = [(each.release, each.name, each.digest) for each in log.all(records.Copied)]
             head = parse_head(record.head)
             require(
                 (release.name, name, record.digest) in copies
-                and history.heads.get(head, 0) > history.index(release),
+                and log.heads.get(head, 0) > log.index(release),
                 f"the receipt of {name!r} is for another copy or another log",
             )
             try:
@@ -284,12 +283,12 @@ class _Case:
         return False
 
     def _not_checked(self) -> list[str]:
-        later = len(self.history.records) - self.history.witnessed
+        later = len(self.log.records) - self.log.witnessed
         gaps = ["When the head was published: it should predate the leak and come from elsewhere."]
         if later:
-            case = ", this case among them" if self.moment >= self.history.witnessed else ""
+            case = ", this case among them" if self.moment >= self.log.witnessed else ""
             gaps.append(f"That the log after that head is complete: {later:,} record(s){case}.")
-        known = self.history.roster(self.history.witnessed)
+        known = self.log.roster(self.log.witnessed)
         if late := [repr(entry.name) for entry in self.finding.accused if entry.name not in known]:
             gaps.append(
                 f"That the enrolment of {', '.join(late)} predates the leak: the head does not "

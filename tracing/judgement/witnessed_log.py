@@ -17,7 +17,7 @@ def require(condition: object, fault: str) -> None:
         raise InvalidEvidence(fault)
 
 
-class History:
+class WitnessedLog:
     def __init__(self, bodies: Sequence[str], head: bytes) -> None:
         self.heads: dict[bytes, int] = {}  # how many records each one covers
         current = records.EMPTY_HEAD

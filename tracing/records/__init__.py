@@ -82,7 +82,7 @@ class Probed(_Record, frozen=True, tag="probed"):
     release: str
     carrier: str
     count: int
-    labels: bool
+    labels: bool  # whether top labels were asked for, and not the carrier's usual answers
     digest: str
 
 

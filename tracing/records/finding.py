@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import msgspec
 
 from tracing.carriers.interface import Coverage
+from tracing.certificates.thresholds import Threshold, lowest_threshold
 
 
 class Verdict(StrEnum):
@@ -55,12 +56,6 @@ def verdict_for(accused: Sequence[Accused], leads: Sequence[Lead]) -> Verdict:
     return Verdict.LEAD if leads else Verdict.NO_EVIDENCE
 
 
-class Threshold(msgspec.Struct, frozen=True):
-    decoder: str
-    tail: str
-    score: float | None  # None if too little was read for any row to pass
-
-
 class Curve(msgspec.Struct, frozen=True):
     """The density of an innocent's score under one decoder. It involves no row."""
 
@@ -82,9 +77,7 @@ class Reading(_Sourced, frozen=True):
 
     @property
     def threshold(self) -> float | None:
-        """The lowest score that would have named someone on the positive tail."""
-        scores = [each.score for each in self.thresholds if each.tail == "positive" and each.score]
-        return min(scores, default=None)
+        return lowest_threshold(self.thresholds)
 
 
 class Finding(msgspec.Struct, frozen=True):

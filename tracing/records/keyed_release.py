@@ -1,10 +1,11 @@
 """Open what a release committed to: its key gives each carrier and code."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tracing.carriers.catalogue import open_carrier
-from tracing.carriers.interface import Carrier, Context, Fitted
+from tracing.carriers.interface import Carrier, Context, Embedder, Embedding, Fitted, Plan
+from tracing.carriers.probing import ProbedCarrier
 from tracing.codes import Code
 from tracing.derivation import derive
 from tracing.records import CarrierTerms, Released
@@ -14,6 +15,10 @@ from zkcred.errors import MalformedInput
 
 def carrier_key(release_key: bytes, kind: str) -> bytes:
     return derive(release_key, "carrier", kind)
+
+
+def fit_carrier(plan: Plan, base: Model, release_key: bytes) -> Fitted:
+    return plan.fit(base, carrier_key(release_key, plan.kind), plan.scheme.length)
 
 
 class KeyedRelease:
@@ -26,6 +31,18 @@ class KeyedRelease:
         self._key, self._load = key, load
         self._carriers: dict[str, Carrier] = {}
         self._codes: dict[str, Code] = {}
+
+    @staticmethod
+    def in_memory(base: Model, plans: Sequence[Plan], key: bytes, capacity: int) -> "KeyedRelease":
+        """A release that no registry knows, for trying marks out. Its copies must never leave."""
+        models, carriers = {"base": base}, []
+        for plan in plans:
+            fitted = fit_carrier(plan, base, key)
+            models[plan.kind] = fitted.arrays
+            settings = dict(fitted.settings)
+            carriers.append(CarrierTerms(plan.kind, plan.scheme, plan.share, settings, plan.kind))
+        terms = Released("trial", "base", "", capacity, carriers, None, [], leads_only=False)
+        return KeyedRelease(terms, key, models.__getitem__)
 
     @property
     def name(self) -> str:
@@ -63,6 +80,31 @@ class KeyedRelease:
             context = Context(self.base, key, length, fitted, self.folder)
             self._carriers[kind] = open_carrier(kind, context)
         return self._carriers[kind]
+
+    def probed_carriers(self) -> Iterator[tuple[str, ProbedCarrier]]:
+        for kind in self.kinds:
+            if isinstance(carrier := self.carrier(kind), ProbedCarrier):
+                yield kind, carrier
+
+    def trained_kinds(self) -> list[str]:
+        return [kind for kind in self.kinds if self.carrier(kind).trains]
+
+    def mark(
+        self, slot: int, embedders: Mapping[str, Embedder] | None = None
+    ) -> tuple[Model, dict[str, Embedding]]:
+        """Stack every carrier's mark for `slot` on the base. Nothing is read back or recorded.
+
+        `embedders` stand in for the carriers of those kinds.
+        """
+        embedders = embedders or {}
+        for kind in embedders:
+            self.carrier_terms(kind)  # refuses a kind that the release lacks
+        model, embeddings = self.base, {}
+        for kind in self.kinds:
+            embed = embedders.get(kind) or self.carrier(kind).embed
+            embeddings[kind] = embed(model, self.code(kind).row(slot))
+            model = embeddings[kind].model
+        return model, embeddings
 
     def code(self, kind: str) -> Code:
         if kind not in self._codes:

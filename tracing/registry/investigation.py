@@ -10,7 +10,7 @@ import numpy as np
 
 from tracing import records
 from tracing.budget import format_budget
-from tracing.certificates.accusation import accuse, innocent_histogram
+from tracing.certificates.accusation import Accusation, innocent_histogram
 from tracing.codes import Slots
 from tracing.records.finding import (
     Accused,
@@ -19,13 +19,12 @@ from tracing.records.finding import (
     Lead,
     Named,
     Reading,
-    Threshold,
     verdict_for,
 )
-from tracing.records.standing import shares
+from tracing.records.readouts import CarrierReadout, score_readouts
 from tracing.records.suspects import Answers
 from tracing.registry.log import Log
-from tracing.registry.looks import Look, look_at
+from tracing.registry.reading import read_suspect
 from tracing.registry.release import Release
 from tracing.registry.store import Store
 from zkcred.arrays import Model
@@ -44,21 +43,21 @@ def investigate(
 ) -> Finding:
     if not releases:
         raise MalformedInput("this registry has no release to trace; see `zkcred release`")
-    looks = look_at(store, releases, suspect, answers)
-    if not looks:
+    readouts = read_suspect(store, releases, suspect, answers)
+    if not readouts:
         raise UnsupportedModel(
             "no carrier of any release matches this model, so nothing was traced or charged; "
             "check the registry, or query a distilled model with `zkcred probes`"
         )
     weights = None if suspect is None else digest(suspect).hex()
-    answered = {look.observation: look.answers for look in looks if look.observation}
+    answered = {each.observation: each.answers for each in readouts if each.observation}
     observations = list(answered)
     with store.drafts() as drafts:
         for stored in filter(None, answered.values()):
             drafts.add_model(stored)
         # Scoring holds the lock, so that the case saw exactly the records that precede it.
         with store.writing() as log:
-            names = dict.fromkeys(look.release.name for look in looks)
+            names = dict.fromkeys(each.release.name for each in readouts)
             issued = {name: log.issued(name) for name in names}
             counts = [(name, len(slots)) for name, slots in issued.items()]
             question = msgspec.json.encode([weights, observations, counts, format_budget(budget)])
@@ -66,7 +65,7 @@ def investigate(
             body = log.finding(case)
             if body is None:
                 _require_funds(log, budget)
-                body = msgspec.json.encode(_decide(log, case, looks, issued, budget))
+                body = msgspec.json.encode(_decide(log, case, readouts, issued, budget))
                 sealed = records.commit(store.derive("finding", case), body)
                 drafts.keep()
                 log.keep_finding(case, body)
@@ -88,13 +87,18 @@ def _require_funds(log: Log, budget: Fraction) -> None:
 
 
 def _decide(
-    log: Log, case: str, looks: list[Look], issued: Mapping[str, Slots], budget: Fraction
+    log: Log,
+    case: str,
+    readouts: list[CarrierReadout],
+    issued: Mapping[str, Slots],
+    budget: Fraction,
 ) -> Finding:
-    parts = shares([(look.release.terms, look.release.carrier_terms(look.kind)) for look in looks])
     named: list[Named] = []
     readings = []
-    for look, share in zip(looks, parts, strict=True):
-        found, reading = _score(log, look, issued[look.release.name], budget, share)
+    for each, (share, result) in zip(
+        readouts, score_readouts(readouts, issued, budget), strict=True
+    ):
+        found, reading = _describe(log, each, len(issued[each.release.name]), share, result)
         named += found
         readings.append(reading)
 
@@ -105,9 +109,9 @@ def _decide(
     sources = {entry.release for entry in named}
     inherited = {
         name
-        for look in looks
-        if look.release.name in sources
-        for name in look.release.terms.trained_on
+        for each in readouts
+        if each.release.name in sources
+        for name in each.release.terms.trained_on
     }
     open_leads = [e for e in named if isinstance(e, Lead) and e.release not in inherited]
     open_leads.sort(key=lambda entry: (entry.tail != "positive", -entry.score))
@@ -127,22 +131,21 @@ def _once_each(entries: list[Entry]) -> tuple[Entry, ...]:
     return tuple(first.values())
 
 
-def _score(
-    log: Log, look: Look, slots: Slots, budget: Fraction, share: Fraction
+def _describe(
+    log: Log, read: CarrierReadout, issued: int, share: Fraction, result: Accusation
 ) -> tuple[list[Named], Reading]:
-    release, values, code = look.release, look.readout.values, look.release.code(look.kind)
-    result = accuse(values, code, slots, capacity=release.capacity, budget=budget, share=share)
+    """The names that one readout gave, and what the finding shows of it."""
+    release, values, code = read.release, read.readout.values, read.code
     doubt = log.why_uncertified(release.terms)
     passed = [*result.hits, *result.leads]
     if release.terms.leads_only:
         # Training undoes a little of each client's mark, which leaves its inverse in the base.
         passed = [hit for hit in passed if hit.tail == "positive"]
-    probes = look.observation.probes if look.observation else None
-    source = release.name, look.kind, probes
+    probes = read.observation.probes if read.observation else None
+    source = release.name, read.kind, probes
     named: list[Named] = []
     for hit in passed:
-        scores = round(hit.score, 2), round(hit.threshold, 2)
-        fields = (*source, log.name_of(hit.slot), hit.tail, hit.decoder, *scores)
+        fields = (*source, log.name_of(hit.slot), hit.tail, hit.decoder, hit.score, hit.threshold)
         reason = doubt or ("its certificate exceeds the budget" if hit in result.leads else None)
         named.append(Lead(*fields, reason) if reason else Accused(*fields, hit.bound))
     decoder = passed[0].decoder if passed else code.scheme.decoders[-1][0]
@@ -151,13 +154,10 @@ def _score(
         *source,
         share=str(share),
         capacity=release.capacity,
-        issued=len(slots),
+        issued=issued,
         positions=len(values),
         erased=int(np.isnan(values).sum()),
-        coverage=look.readout.coverage,
-        thresholds=tuple(
-            Threshold(each.decoder, each.tail, each.threshold and round(each.threshold, 2))
-            for each in result.thresholds
-        ),
+        coverage=read.readout.coverage,
+        thresholds=result.thresholds,
         innocent=Curve(decoder, [(round(z, 2), round(density, 4)) for z, density in curve]),
     )

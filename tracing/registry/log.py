@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from tracing import records
 from tracing.records import Record
-from tracing.records.standing import why_uncertified
+from tracing.records.rules import why_uncertified
 from tracing.registry.names import clean_name, name_key
 from zkcred.errors import MalformedInput
 

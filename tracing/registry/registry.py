@@ -7,7 +7,7 @@ import zkcred
 from tracing import records
 from tracing.budget import DEFAULT_BUDGET, DEFAULT_TOTAL, BudgetLike, format_budget, parse_budget
 from tracing.carriers.catalogue import spread_plan
-from tracing.carriers.interface import Plan, ProbedCarrier
+from tracing.carriers.interface import Observed, Plan
 from tracing.codes import Scheme, require_capacity
 from tracing.formats import Layout, ModelFile
 from tracing.planner import plan_scheme
@@ -220,24 +220,24 @@ class Registry:
     ) -> Array:
         """Inputs to put to a suspect. They are logged, which fixes their number beforehand."""
         source = self.get_release(release)
-        # Few suspects show their features, so that carrier is probed only for want of another.
-        for candidate in (
-            [kind] if kind else sorted(source.kinds, key=lambda each: each == "feature")
-        ):
-            if isinstance(carrier := source.carrier(candidate), ProbedCarrier):
-                probes = carrier.probes(count, labels)
-                record = records.Probed(
-                    source.name, candidate, count, labels, probes_digest(probes)
-                )
-                with self._store.writing() as log:
-                    logged = [(each.release, each.digest) for each in log.all(records.Probed)]
-                    if (source.name, record.digest) not in logged:
-                        log.append(record)
-                return probes
-        raise UnsupportedModel(
-            f"{source.name} has no carrier that shows in a model's answers; "
-            "make the release with ml_adapters.pytorch.release"
-        )
+        carriers = dict(source.probed_carriers())
+        if kind:
+            source.carrier_terms(kind)  # refuses a carrier that the release lacks
+            carriers = {kind: carriers[kind]} if kind in carriers else {}
+        if not carriers:
+            raise UnsupportedModel(
+                f"{source.name} has no carrier that shows in a model's answers; "
+                "make the release with ml_adapters.pytorch.release"
+            )
+        # Few suspects show their features, so such a carrier is probed only for want of another.
+        kind = min(carriers, key=lambda each: Observed.FEATURES in carriers[each].observes)
+        probes = carriers[kind].probes(count, carriers[kind].answer_kind(labels=labels))
+        record = records.Probed(source.name, kind, count, labels, probes_digest(probes))
+        with self._store.writing() as log:
+            logged = [(each.release, each.digest) for each in log.all(records.Probed)]
+            if (source.name, record.digest) not in logged:
+                log.append(record)
+        return probes
 
     def trace(
         self,

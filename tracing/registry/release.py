@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
-from types import MappingProxyType
 from typing import TypeAlias
 
 import numpy as np
@@ -21,8 +20,6 @@ from zkcred.errors import MalformedInput, UnsupportedModel
 from zkcred.outputs import PathLike, staged
 
 Writer: TypeAlias = Callable[[Model, Layout | None, Path], None]
-
-_NONE: Mapping[str, Embedder] = MappingProxyType({})
 
 
 class Release(KeyedRelease):
@@ -49,13 +46,15 @@ class Release(KeyedRelease):
         with self._store.reading() as log:
             return self._admit(log, name)
 
-    def issue(self, name: str, *, embedders: Mapping[str, Embedder] = _NONE) -> dict[str, Array]:
+    def issue(
+        self, name: str, *, embedders: Mapping[str, Embedder] | None = None
+    ) -> dict[str, Array]:
         """Return `name`'s copy, read back and recorded. It shares no memory with the base.
 
         `embedders` stand in for carriers that cannot mark a model without running it.
         """
         recipient = self.admit(name)
-        marked, embeddings = self._embed(recipient, embedders)
+        marked, embeddings = self.mark(recipient.slot, embedders)
         with digesting(marked, f"Marking for {recipient.name}", self.base) as (stream, hasher):
             copy = {key: np.require(array, None, ("C", "W")) for key, array in stream.items()}
         self._read_back(recipient, embeddings, copy)
@@ -69,14 +68,14 @@ class Release(KeyedRelease):
         *,
         overwrite: bool = False,
         write: Writer = write_model,
-        embedders: Mapping[str, Embedder] = _NONE,
+        embedders: Mapping[str, Embedder] | None = None,
     ) -> bytes:
         """Stream `name`'s copy to `path` in the base's format, and return the copy's digest."""
         recipient = self.admit(name)
         self._store.require_outside(path)
         layout_for(path, self.layout)  # refuses a wrong suffix before anything is recorded
         with staged(path, overwrite=overwrite) as draft:
-            marked, embeddings = self._embed(recipient, embedders)
+            marked, embeddings = self.mark(recipient.slot, embedders)
             self._record(recipient, None)  # a crash can leave the draft behind
             with digesting(marked, f"Marking for {recipient.name}", self.base) as (stream, hasher):
                 write(stream, self.layout, draft)
@@ -98,18 +97,6 @@ class Release(KeyedRelease):
                 f"{self.name} is closed, because evidence disclosed its key; release a newer model"
             )
         return recipient
-
-    def _embed(
-        self, recipient: Recipient, embedders: Mapping[str, Embedder]
-    ) -> tuple[Model, dict[str, Embedding]]:
-        for kind in embedders:
-            self.carrier_terms(kind)
-        model, embeddings = self.base, {}
-        for kind in self.kinds:
-            embed = embedders.get(kind) or self.carrier(kind).embed
-            embeddings[kind] = embed(model, self.code(kind).row(recipient.slot))
-            model = embeddings[kind].model
-        return model, embeddings
 
     def _read_back(
         self, recipient: Recipient, embeddings: dict[str, Embedding], copy: Model

@@ -6,11 +6,11 @@ from tracing import records
 from tracing.carriers.interface import Plan
 from tracing.codes import require_count
 from tracing.formats import Layout
-from tracing.records.keyed_release import carrier_key
+from tracing.records.keyed_release import fit_carrier
 from tracing.records.suspects import Answers
 from tracing.registry.log import Log
-from tracing.registry.looks import look_at
 from tracing.registry.names import name_key
+from tracing.registry.reading import read_suspect
 from tracing.registry.release import Release
 from tracing.registry.store import Drafts, Store
 from zkcred.arrays import Model
@@ -94,22 +94,24 @@ def marks_in(
     """Those of `releases` whose marks show, at a low threshold, in a base or in its answers."""
     with store.reading() as log:
         # Training echoes its rounds' marks into every base, so those are not looked for.
-        issued = {each: log.issued(each.name) for each in releases if not each.terms.leads_only}
-    sources = [release for release, slots in issued.items() if len(slots)]
+        issued = {
+            each.name: log.issued(each.name) for each in releases if not each.terms.leads_only
+        }
+    sources = [release for release in releases if len(issued.get(release.name, ()))]
     if not sources:
         return []
     from tracing.certificates.screening import carries_marks
 
     found = {
-        look.release
-        for look in look_at(store, sources, base, answers)
-        if carries_marks(look.readout.values, look.release.code(look.kind), issued[look.release])
+        each.release.name
+        for each in read_suspect(store, sources, base, answers)
+        if carries_marks(each.readout.values, each.code, issued[each.release.name])
     }
-    return [release for release in sources if release in found]
+    return [release for release in sources if release.name in found]
 
 
 def _fit(plan: Plan, base: Model, key: bytes, drafts: Drafts) -> records.CarrierTerms:
     require_count("a carrier's share", plan.share, 1_000_000)
-    fitted = plan.fit(base, carrier_key(key, plan.kind), plan.scheme.length)
+    fitted = fit_carrier(plan, base, key)
     arrays = drafts.add_model(fitted.arrays) if fitted.arrays else None
     return records.CarrierTerms(plan.kind, plan.scheme, plan.share, dict(fitted.settings), arrays)

@@ -24,7 +24,7 @@ from zkcred._kernels.network import (
     SWAPS_PER_LOAD,
     Network,
 )
-from zkcred._kernels.simd import LANES, VECTOR_BITS, Code, Memory, Value, vector_code
+from zkcred._kernels.simd import LANES, VECTOR_BITS, Emitter, Memory, Value, vector_code
 from zkcred._kernels.sponge import Indices, Sponge, Words, permute
 from zkcred.jit import kernel
 
@@ -84,7 +84,9 @@ def unshuffle(network: Network, swaps: Masks, vector: Words, planes: Masks) -> N
 
 
 @vector_code
-def planes_to_lanes(code: Code, planes: Memory, batch: Value, words: Value, lanes: Memory) -> None:
+def planes_to_lanes(
+    code: Emitter, planes: Memory, batch: Value, words: Value, lanes: Memory
+) -> None:
     """Take one batch out of the planes, in lane form."""
     to_top = code.constant(32, [31 - lane for lane in range(LANES)])
     with code.loop(words) as word:
@@ -97,7 +99,7 @@ def planes_to_lanes(code: Code, planes: Memory, batch: Value, words: Value, lane
 
 @vector_code
 def _fill(
-    code: Code, keys: Memory, start: Value, count: Value, state: Memory, lanes: Memory
+    code: Emitter, keys: Memory, start: Value, count: Value, state: Memory, lanes: Memory
 ) -> None:
     """Cut each word of the sponge into two keys, and put a bit of the vector below each.
 
@@ -114,7 +116,7 @@ def _fill(
 
 
 @vector_code
-def _drain(code: Code, keys: Memory, words: Value, lanes: Memory, tied: Memory) -> None:
+def _drain(code: Emitter, keys: Memory, words: Value, lanes: Memory, tied: Memory) -> None:
     """Collect the sorted bits. Two neighbours that differ in that bit at most are a tie."""
     first = keys.load(0, LANES)
     ends = [~first, code.constant(32, [2] * LANES)]  # the previous key, and the least difference
@@ -130,7 +132,7 @@ def _drain(code: Code, keys: Memory, words: Value, lanes: Memory, tied: Memory) 
 
 
 @vector_code
-def _sort(code: Code, keys: Memory, network: Memory, steps: Value, swaps: Memory | None) -> None:
+def _sort(code: Emitter, keys: Memory, network: Memory, steps: Value, swaps: Memory | None) -> None:
     width = VECTOR_BITS // 32
     with code.loop(steps) as number, code.loop(LANES, width) as lane:
         step = number * STEP_SIZE
@@ -153,7 +155,7 @@ def _sort(code: Code, keys: Memory, network: Memory, steps: Value, swaps: Memory
 
 
 @vector_code
-def _spread(code: Code, planes: Memory, word: Value, vector: Memory) -> None:
+def _spread(code: Emitter, planes: Memory, word: Value, vector: Memory) -> None:
     """Copy each of 32 bits of the vector across its whole plane."""
     bits = vector.as_bytes().load(word * 4, 4).view(32, 1).pick([0] * (BATCHES // 2))
     for bit in range(32):
@@ -163,7 +165,7 @@ def _spread(code: Code, planes: Memory, word: Value, vector: Memory) -> None:
 
 @vector_code
 def _unsort(
-    code: Code, planes: Memory, network: Memory, steps: Value, swaps: Memory, pitch: Value
+    code: Emitter, planes: Memory, network: Memory, steps: Value, swaps: Memory, pitch: Value
 ) -> None:
     with code.loop(steps) as number:
         step = (steps - number - 1) * STEP_SIZE

@@ -84,7 +84,7 @@ class Value:
 class Memory:
     """A C-contiguous array, addressed by flat element index."""
 
-    code: "Code"
+    code: "Emitter"
     data: Any
     size: Any
 
@@ -119,7 +119,7 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Code:
+class Emitter:
     """Control flow, which only ever depends on public sizes and tables."""
 
     context: Any
@@ -160,7 +160,7 @@ def vector_code(emit: Callable[..., None]) -> Callable[..., None]:
 
     def declare(typing_context: Any, *kinds: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
-            code = Code(context, builder)
+            code = Emitter(context, builder)
             values = zip(kinds, cgutils.unpack_tuple(builder, packed[0]), strict=True)
             emit(code, *(_argument(code, kind, value) for kind, value in values))
             return context.get_dummy_value()
@@ -174,7 +174,7 @@ def vector_code(emit: Callable[..., None]) -> Callable[..., None]:
     return compiled
 
 
-def _argument(code: Code, kind: Any, value: Any) -> Memory | Value | None:
+def _argument(code: Emitter, kind: Any, value: Any) -> Memory | Value | None:
     if isinstance(kind, types.Array):
         array = code.context.make_array(kind)(code.context, code.builder, value)
         return Memory(code, array.data, array.nitems)
@@ -184,7 +184,7 @@ def _argument(code: Code, kind: Any, value: Any) -> Memory | Value | None:
 
 
 @vector_code
-def wipe(code: Code, *arrays: Memory) -> None:
+def wipe(code: Emitter, *arrays: Memory) -> None:
     """Zero arrays, by writes that the compiler may not drop as dead."""
     builder, byte = code.builder, ir.IntType(8)
     memset = builder.module.declare_intrinsic("llvm.memset", (byte.as_pointer(), cgutils.intp_t))

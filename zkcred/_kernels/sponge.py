@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from zkcred._kernels.simd import LANES, VECTOR_BITS, Code, Memory, Value, vector_code
+from zkcred._kernels.simd import LANES, VECTOR_BITS, Emitter, Memory, Value, vector_code
 from zkcred.jit import kernel
 
 Words: TypeAlias = NDArray[np.uint64]
@@ -58,7 +58,7 @@ def _round(a: list[Value], constant: Value) -> list[Value]:
 
 
 @vector_code
-def _keccak(code: Code, state: Memory, count: Value, constants: Memory, rounds: Value) -> None:
+def _keccak(code: Emitter, state: Memory, count: Value, constants: Memory, rounds: Value) -> None:
     width = VECTOR_BITS // 64
     with code.loop(count, width) as lane:
         words = [state.load(lane + i * LANES, width) for i in range(25)]

@@ -1,7 +1,7 @@
 """The product with H = [B | I] over GF(2), for one round in each lane."""
 
 from zkcred._kernels.shuffle import Lanes
-from zkcred._kernels.simd import LANES, VECTOR_BITS, Code, Memory, Value, vector_code
+from zkcred._kernels.simd import LANES, VECTOR_BITS, Emitter, Memory, Value, vector_code
 from zkcred._kernels.sponge import Words
 from zkcred.jit import kernel
 
@@ -19,7 +19,9 @@ def syndrome(columns: Words, lanes: Lanes) -> Lanes:
 
 
 @vector_code
-def _add_columns(code: Code, columns: Memory, words: Value, height: Value, lanes: Memory) -> None:
+def _add_columns(
+    code: Emitter, columns: Memory, words: Value, height: Value, lanes: Memory
+) -> None:
     width, matrix = VECTOR_BITS // 32, columns.as_bytes()
     with code.loop(height, _SUMS) as top, code.loop(LANES, width) as lane:
         places = [(words + top + i) * LANES + lane for i in range(_SUMS)]

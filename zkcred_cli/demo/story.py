@@ -25,7 +25,7 @@ _RELEASE = "demo"
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Ending:
     """Who really leaked, who was named, and what a judge needs to check it again."""
 
     colluders: list[str]
@@ -35,7 +35,7 @@ class Outcome:
     evidence: Path | None
 
 
-def tell(folder: Path, say: Callable[[str], None], model: Model | None, limits: Limits) -> Outcome:
+def tell(folder: Path, say: Callable[[str], None], model: Model | None, limits: Limits) -> Ending:
     """Play the story in the empty `folder`, on `model` or else on one that the stations train."""
     registry = tracing.Registry.create(folder / "registry")
     keys = {name: zkcred.SecretKey.generate() for name in STATIONS}
@@ -73,7 +73,7 @@ def tell(folder: Path, say: Callable[[str], None], model: Model | None, limits: 
     say(f"Drawn at random, {', '.join(colluders)} average their copies and leak that in 8 bits.")
 
     accused, evidence = _investigate(registry, leak, head, limits, say)
-    return Outcome(colluders, accused, head, leak, evidence)
+    return Ending(colluders, accused, head, leak, evidence)
 
 
 def _train(

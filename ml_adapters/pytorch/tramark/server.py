@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from ml_adapters.pytorch.releases import ModuleRelease
 from ml_adapters.pytorch.training import Device, Workbench, as_tensor, workbench
-from ml_adapters.pytorch.tramark.triggers import ClassTriggers, CodedTriggers
+from ml_adapters.pytorch.tramark.class_triggers import ClassTriggers
+from ml_adapters.pytorch.tramark.coded_triggers import CodedTriggers
 from tracing.federation.aggregators import weight_of, weighted_mean
 from tracing.federation.tensors import cast_like, conformed, widened
 from zkcred.arrays import Array, Model, ModelLike, as_model
@@ -50,12 +51,8 @@ class TraMark:
             raise UnsupportedModel(f"a region of {share:g} holds no weight of this model; raise it")
         self.round, self.finished = 1, False
         self.region: dict[str, Array] = {}  # flat indices in C order; empty during the warm-up
-        self._module, self._triggers, self._warm_up, self._device = (
-            module,
-            triggers,
-            warm_up,
-            device,
-        )
+        self._module, self._triggers = module, triggers
+        self._warm_up, self._device = warm_up, device
         self._own: dict[str, dict[str, Array]] = {}  # each client's weights in the region
         self._sent: set[str] = set()
         self._final: ModuleRelease | None = None

@@ -7,7 +7,7 @@ from torch import nn
 
 from ml_adapters.pytorch import training
 from ml_adapters.pytorch.classifier import Classifier
-from ml_adapters.pytorch.cost import Yardstick
+from ml_adapters.pytorch.cost import CostMeter
 from ml_adapters.pytorch.training import workbench
 from tests.ml_adapters.pytorch import blobs
 from zkcred.errors import MalformedInput, UnsupportedModel
@@ -125,6 +125,8 @@ def test_the_yardstick_matches_the_true_loss_of_a_calibrated_model_and_of_a_timi
     copy = logits + rng.normal(0, 1, logits.shape)
     accuracy = np.mean(logits.argmax(1) == labels)
     lost = accuracy - np.mean(copy.argmax(1) == labels)
-    assert Yardstick.believing(logits).cost(copy) == pytest.approx(lost, rel=0.1)
-    assert Yardstick.believing(logits / 10).cost(copy) < lost / 3
-    assert Yardstick.believing(logits / 10, accuracy).cost(copy) == pytest.approx(lost, rel=0.1)
+    assert CostMeter.from_confidence(logits).cost(copy) == pytest.approx(lost, rel=0.1)
+    assert CostMeter.from_confidence(logits / 10).cost(copy) < lost / 3
+    assert CostMeter.from_confidence(logits / 10, accuracy).cost(copy) == pytest.approx(
+        lost, rel=0.1
+    )

@@ -10,7 +10,7 @@ from tracing import attacks
 from tracing.audit import audit_model, audit_release, plot
 from tracing.carriers import trigger
 from tracing.carriers.catalogue import spread_plan
-from tracing.carriers.interface import Embedding, Plan
+from tracing.carriers.interface import Embedding, Observed, Plan
 from tracing.codes import linear_scheme
 from tracing.planner import plan_scheme
 from zkcred.errors import MalformedInput, UnsupportedModel
@@ -74,7 +74,9 @@ def triggers():
     return Plan(
         "trigger",
         linear_scheme(256),
-        lambda base, key, length: trigger.fit(key, length, inputs=inputs, classes=10),
+        lambda base, key, length: trigger.fit(
+            key, length, inputs=inputs, logits_of=lambda x: x[:, :10], candidates=1
+        ),
     )
 
 
@@ -89,7 +91,7 @@ def test_carriers_that_need_the_model_run_are_listed_or_else_given_hooks(registr
 
     def read(carrier, leak):
         if isinstance(carrier, trigger.TriggerCarrier):
-            return carrier.read_answers(leak["answers"].astype(float), labels=True)
+            return carrier.read_answers(leak["answers"].astype(float), Observed.LABELS)
         return carrier.read(leak)
 
     distil = attacks.alone("student", lambda copy: {"answers": copy["answers"]})

@@ -8,8 +8,8 @@ import pytest
 
 from tests.seeds import shifted_key
 from tracing.carriers import feature, scale, trigger
-from tracing.carriers.directions import keyed_directions
-from tracing.carriers.interface import Context
+from tracing.carriers.arithmetic import keyed_directions
+from tracing.carriers.interface import Context, Observed
 from tracing.codes import Code, default_scheme
 from tracing.derivation import derive, keystream
 from zkcred.errors import MalformedInput
@@ -71,7 +71,7 @@ def test_a_feature_mark_moves_no_logit_and_no_dead_unit_and_a_gap_erases_one_pos
     marked[5, 7] = np.nan
     expected = np.where((np.arange(128) == 5) | (np.arange(128) >= 100), np.nan, SIGNS)
     np.testing.assert_allclose(
-        carrier.read_answers(marked[:100], False).values, expected, atol=1e-5
+        carrier.read_answers(marked[:100], Observed.FEATURES).values, expected, atol=1e-5
     )
 
 
@@ -81,7 +81,7 @@ def test_the_margin_floors_are_met_exactly_by_the_worst_student(flipped):
     terms = (ROW - CODE.biases) / np.sqrt(CODE.biases * (1 - CODE.biases))
     student, dearest = marked.copy(), np.argsort(-np.abs(terms))[:flipped]
     student[dearest] -= 1.001 * push[dearest]
-    score = np.sign(carrier.read_answers(student, False).values) @ terms / np.sqrt(128)
+    score = np.sign(carrier.read_answers(student, Observed.FEATURES).values) @ terms / np.sqrt(128)
     certificate = carrier.certify_margins(CODE, ROW, marked, student, 1e-6)
     assert certificate.measured_floor == pytest.approx(score)
     assert score - 0.3 * flipped <= certificate.floor + 1e-9 <= score + 2e-9
@@ -89,16 +89,17 @@ def test_the_margin_floors_are_met_exactly_by_the_worst_student(flipped):
 
 
 def test_triggers_read_labels_and_scores_and_erase_what_is_neither_label():
-    fitted = trigger.fit(KEY, 4, inputs=np.random.default_rng(0).random((9, 1, 20, 20)), classes=3)
+    inputs = np.random.default_rng(0).random((9, 1, 20, 20))
+    fitted = trigger.fit(KEY, 4, inputs=inputs, logits_of=lambda x: x[:, 0, 0, ::9], candidates=2)
     carrier, pairs = trigger.TriggerCarrier(Context({}, KEY, 4, fitted)), fitted.arrays["labels"]
     labels = np.array([pairs[0, 0], pairs[1, 1], 3 - pairs[2].sum(), np.nan])
     scores = np.r_[np.eye(3)[labels[:3].astype(int)], np.full((1, 3), np.nan)]
-    for answers in (labels, scores):
-        readout = carrier.read_answers(answers, answers.ndim == 1)
+    for kind, answers in {Observed.LABELS: labels, Observed.SCORES: scores}.items():
+        readout = carrier.read_answers(answers, kind)
         np.testing.assert_array_equal(readout.values, [-1, 1, np.nan, np.nan])
         assert (readout.coverage.read, readout.coverage.fit) == (3, 2 / 3)
-    probes = carrier.probes(4, True)
+    probes = carrier.probes(4, Observed.LABELS)
     assert 0 <= probes.min() < probes.max() <= 1
     assert np.abs(np.diff(probes)).max() < 0.35
     with pytest.raises(MalformedInput, match="from 1 to 4 probes"):
-        carrier.probes(5, True)
+        carrier.probes(5, Observed.LABELS)

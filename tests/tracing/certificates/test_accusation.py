@@ -96,7 +96,7 @@ def test_a_readout_that_singles_out_nobody_names_nobody(values):
 def test_too_little_to_read_gives_no_threshold(values, scheme):
     found = trace(values, Code(scheme, KEY))
     assert found.hits == found.leads == ()
-    assert {entry.threshold for entry in found.thresholds} == {None}
+    assert {entry.score for entry in found.thresholds} == {None}
 
 
 def test_only_issued_rows_are_named():

@@ -245,7 +245,7 @@ def test_a_crash_while_folding_loses_nothing(tmp_path, files_written):
         returned = stepped(federation, steps(federation.base, 0))
         if crash:
             writes = iter([tracing.write_model] * files_written + [mock.Mock(side_effect=OSError)])
-            with mock.patch("tracing.carriers.rounds.history.write_model") as write:
+            with mock.patch("tracing.carriers.rounds.run_folder.write_model") as write:
                 write.side_effect = lambda *arguments: next(writes)(*arguments)
                 with pytest.raises(OSError):  # noqa: PT011
                     federation.fold(returned)

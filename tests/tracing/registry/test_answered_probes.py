@@ -7,7 +7,7 @@ import tracing
 import zkcred
 from tests.registries import names, small_model
 from tracing.carriers import feature
-from tracing.carriers.interface import Embedding, Plan
+from tracing.carriers.interface import Embedding, Observed, Plan
 from tracing.codes import default_scheme
 
 PROBES = np.arange(256, dtype=np.float32)[:, None]
@@ -29,7 +29,7 @@ def answers_of_copy(registry, release, name):
     def embed(model, row):
         moves = (2.0 * row - 1)[:, None] * carrier.arrays["directions"] * carrier.settings.margin
         marked.append(carrier.arrays["features"] + moves)
-        return Embedding(model, lambda _: carrier.read_answers(marked[0], False).values)
+        return Embedding(model, lambda _: carrier.read_answers(marked[0], Observed.FEATURES).values)
 
     release.issue(name, embedders={"feature": embed})
     return tracing.Answers(registry.probes(release.name, count=len(PROBES)), marked[0])

@@ -1,10 +1,10 @@
-"""The changes to a classifier's head that a distilled student is most bound to copy."""
+"""The changes to a classifier's output layer that a distilled student is surest to copy."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tracing.carriers.directions import keyed_directions
+from tracing.carriers.arithmetic import keyed_directions
 from zkcred.arrays import Array, Model
 
 TOP_CLASSES = 10  # of each input: the others have next to no weight in any student's loss
@@ -24,7 +24,7 @@ class Changes:
 
     classes: Array  # (classes, class axes), orthonormal and centred
     axes: Array  # (features, feature axes), orthogonal
-    centre: Array  # zero if the head has no bias to hold it
+    centre: Array  # zero if the layer has no bias to hold it
     mixing: Array  # (class axes, feature axes, positions)
 
     @classmethod
@@ -51,17 +51,17 @@ class Changes:
         return coordinates
 
     def outputs(self, rows: int) -> Array:
-        """The class axes for a head of `rows` outputs: a lone output is the second class's odds."""
+        """The class axes for a layer of `rows` outputs: a lone one is the second class's odds."""
         return np.diff(self.classes, axis=0) if rows == 1 else self.classes
 
-    def head(self, row: Array, rows: int) -> tuple[Array, Array]:
-        """What a row adds to the weight and the bias of a head of `rows` outputs."""
+    def addition(self, row: Array, rows: int) -> tuple[Array, Array]:
+        """What a row adds to the weight and the bias of a layer of `rows` outputs."""
         weight = self.outputs(rows) @ (self.mixing @ (2.0 * row - 1)) @ self.axes.T
         return weight, -weight @ self.centre
 
     def logits(self, row: Array, features: Array) -> Array:
         """What a row adds to the logits of inputs with these features."""
-        weight, bias = self.head(row, len(self.classes))
+        weight, bias = self.addition(row, len(self.classes))
         logits: Array = features @ weight.T + bias
         return logits
 
@@ -86,7 +86,7 @@ def fisher_weighted(chances: Array, columns: Array) -> Array:
 def find_changes(features: Array, logits: Array, *, most: int, centred: bool) -> Changes:
     """Up to `most` changes of equal Fisher information, whose sum moves the logits by an RMS of 1.
 
-    They are the leading eigenvectors of the Fisher information of the head, over class axes times
+    They are the leading eigenvectors of the Fisher information of the layer, over class axes times
     principal axes of the features. Student networks learn those first.
     """
     features, logits = features[:_SAMPLE].astype(np.float64), logits[:_SAMPLE].astype(np.float64)

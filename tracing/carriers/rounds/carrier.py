@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from tracing.alignment import Alignment, align
-from tracing.carriers.interface import Context, Coverage, Embedding, Fitted, Readout, Row
-from tracing.carriers.rounds.history import History
+from tracing.carriers.interface import Carrier, Context, Coverage, Embedding, Fitted, Readout, Row
 from tracing.carriers.rounds.pilots import PILOTS, combine, with_pilots
 from tracing.carriers.rounds.reference import likeness, reference
+from tracing.carriers.rounds.run_folder import RunFolder
 from tracing.carriers.spread.marking import mark
 from tracing.carriers.spread.pattern import SignEstimator
 from tracing.carriers.spread.reading import residuals
@@ -23,7 +23,6 @@ from tracing.models import describe
 from zkcred.arrays import Model
 from zkcred.errors import MalformedInput
 
-VERSION = 1
 _RECOGNISED = 0.3  # the share of a suspect that a base explains, beyond any chance
 
 
@@ -32,7 +31,7 @@ def fit(
 ) -> Fitted:
     """Refuse a base that cannot carry the mark. `run` is stored for the federation."""
     survey(base, length + PILOTS, exclude)
-    return Fitted({"version": VERSION, "exclude": list(exclude), "run": dict(run)})
+    return Fitted({"version": RoundsCarrier.version, "exclude": list(exclude), "run": dict(run)})
 
 
 @dataclass(frozen=True)
@@ -48,40 +47,42 @@ class Round:
 
 
 @dataclass(frozen=True)
-class _Match:
+class _Located:
     sites: Sequence[Site]
     aligned: Alignment
     share: float  # of the sites' weights, that one base explains
     nearest: int  # that base's round
 
 
-class RoundsCarrier:
+class RoundsCarrier(Carrier):
+    version = 1
+
     def __init__(self, context: Context) -> None:
-        if context.fitted.settings.get("version") != VERSION or context.folder is None:
-            raise MalformedInput("this federation's version is unknown; upgrade zkcred")
-        self._context = context
-        self.history = History(context.folder, context.base)
+        super().__init__(context)
+        if context.folder is None:
+            raise MalformedInput("a federation's rounds can be read only with its registry")
+        self.folder = RunFolder(context.folder, context.base)
         # A tensor's place in the keystream never changes, whichever others a round marks.
         sizes = {name: spec.size for name, spec in sorted(describe(context.base).items())}
         self._starts = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
 
     def round(self, number: int, base: Model) -> Round:
-        """Survey a base afresh: weights grow, and those that start at zero come to life."""
-        context = self._context
+        """Survey a base afresh: weights grow, and some that started at zero no longer are."""
+        context = self.context
         sites = survey(base, context.length + PILOTS, context.fitted.settings["exclude"])
         placed = [replace(site, start=self._starts[site.names[0]]) for site in sites]
         return Round(number, base, placed, self._key(number))
 
     def current(self) -> Round:
-        number = self.history.rounds()[-1]
-        return self.round(number, dict(self.history.base(number)))
+        number = self.folder.rounds()[-1]
+        return self.round(number, dict(self.folder.base(number)))
 
     def embed(self, model: Model, row: Row) -> Embedding:
-        """Mark the current round's base, which has long left `model`, the first round's, behind."""
+        """Mark the current round's base. `model` is the first round's, so it is not used."""
         return self.current().mark(row)
 
     def read(self, suspect: Model) -> Readout | None:
-        context, bases = self._context, self.history.bases()
+        context, bases = self.context, self.folder.bases()
         match = self._locate(bases, suspect)
         if match is None:
             return None
@@ -99,17 +100,17 @@ class RoundsCarrier:
         total, notes = sum(site.size for site in sites), (*aligned.notes, note)
         return Readout(values, Coverage("weights", count, total, agreeing / max(count, 1), notes))
 
-    def _locate(self, bases: Mapping[int, Model], suspect: Model) -> _Match | None:
-        """Align the suspect to the base that is nearest to it, which takes an alignment to find."""
+    def _locate(self, bases: Mapping[int, Model], suspect: Model) -> _Located | None:
+        """Align the suspect to some kept base, see which base is nearest, and align to that."""
 
         @cache
-        def against(number: int) -> _Match | None:
+        def against(number: int) -> _Located | None:
             sites = self.round(number, bases[number]).sites
             aligned = align(bases[number], suspect, [name for site in sites for name in site.names])
             if aligned is None:
                 return None
             shares = likeness(list(bases.values()), aligned, sites)
-            return _Match(sites, aligned, shares.max(), list(bases)[shares.argmax()])
+            return _Located(sites, aligned, shares.max(), list(bases)[shares.argmax()])
 
         # After a long run, the last base is no help in undoing a permutation of an early copy.
         kept, best = list(bases), None
@@ -123,4 +124,4 @@ class RoundsCarrier:
         return closest if best and closest and closest.share > 0.9 * best.share else best
 
     def _key(self, number: int) -> bytes:
-        return derive(self._context.key, "round", number)
+        return derive(self.context.key, "round", number)

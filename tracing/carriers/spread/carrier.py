@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tracing.alignment import align
-from tracing.carriers.interface import Context, Embedding, Fitted, Readout, Row
+from tracing.carriers.interface import Carrier, Context, Embedding, Fitted, Readout, Row
 from tracing.carriers.spread.disguises import undisguised
 from tracing.carriers.spread.marking import mark
 from tracing.carriers.spread.reading import read
-from tracing.carriers.spread.sites import load_sites, store_sites
+from tracing.carriers.spread.sites import SpreadSettings, load_sites, store_sites
 from tracing.carriers.spread.survey import survey
 from zkcred.arrays import Model
 from zkcred.errors import MalformedInput
@@ -28,16 +28,19 @@ def fit(
     if not 0 < loudness <= _LOUDEST:
         raise MalformedInput(f"loudness is above 0 and at most {_LOUDEST}, not {loudness}")
     sites = survey(base, length, exclude)
-    return store_sites([replace(site, rows=site.rows * float(loudness)) for site in sites])
+    scaled = [replace(site, rows=site.rows * float(loudness)) for site in sites]
+    return store_sites(scaled, SpreadCarrier.version)
 
 
-class SpreadCarrier:
+class SpreadCarrier(Carrier):
+    version = 1
+
     def __init__(self, context: Context) -> None:
-        self._context = context
-        self.sites = load_sites(context.fitted)
+        super().__init__(context)
+        self.sites = load_sites(self.stored_settings(SpreadSettings), self.arrays)
 
     def embed(self, model: Model, row: Row) -> Embedding:
-        return mark(model, self.sites, self._context.key, row)
+        return mark(model, self.sites, self.context.key, row)
 
     def read(self, suspect: Model) -> Readout | None:
         """Read the suspect as it is or without its disguises, whichever fits the base better."""
@@ -49,7 +52,7 @@ class SpreadCarrier:
         return other if _explained(other) > _explained(plain) else plain
 
     def _read(self, suspect: Model, *notes: str) -> Readout | None:
-        context = self._context
+        context = self.context
         aligned = align(context.base, suspect, [name for site in self.sites for name in site.names])
         if aligned is None:
             return None

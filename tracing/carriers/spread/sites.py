@@ -10,11 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracing.carriers.interface import Fitted
+from zkcred.arrays import Model
 from zkcred.errors import MalformedInput
 
 Floats: TypeAlias = NDArray[np.float32]
-
-VERSION = 1
 
 
 class Grid(msgspec.Struct, frozen=True, array_like=True):
@@ -57,27 +56,21 @@ def inverse(scales: Floats) -> Floats:
     return inverses
 
 
-class _Settings(msgspec.Struct, frozen=True):
+class SpreadSettings(msgspec.Struct, frozen=True):
     version: int
     sites: list[tuple[tuple[str, ...], int, int, Grid]]
 
 
-def store_sites(sites: Sequence[Site]) -> Fitted:
-    settings = _Settings(VERSION, [(site.names, *site.shape, site.grid) for site in sites])
+def store_sites(sites: Sequence[Site], version: int) -> Fitted:
+    settings = SpreadSettings(version, [(site.names, *site.shape, site.grid) for site in sites])
     scales = np.concatenate([part for site in sites for part in (site.rows, site.columns)])
     return Fitted(msgspec.to_builtins(settings), {"scales": scales})
 
 
-def load_sites(fitted: Fitted) -> list[Site]:
-    if fitted.settings.get("version") != VERSION:
-        raise MalformedInput("this spread carrier's version is unknown; upgrade zkcred")
-    try:
-        entries = msgspec.convert(fitted.settings, _Settings).sites
-        scales = np.array(fitted.arrays["scales"], np.float32)
-    except (msgspec.ValidationError, KeyError) as error:
-        raise MalformedInput(f"the spread carrier's settings are damaged: {error}") from error
+def load_sites(settings: SpreadSettings, arrays: Model) -> list[Site]:
+    scales = np.array(arrays.get("scales", ()), np.float32)
     sites, start, used = [], 0, 0
-    for names, height, width, grid in entries:
+    for names, height, width, grid in settings.sites:
         rows, columns = scales[used : used + height], scales[used + height : used + height + width]
         sites.append(Site(names, start, grid, rows, columns))
         start, used = start + height * width, used + height + width

@@ -12,7 +12,7 @@ _LONGEST_LABEL = 16
 
 
 @dataclass(frozen=True)
-class Mark:
+class PlottedScore:
     label: str
     score: float
     x: float
@@ -31,7 +31,7 @@ class Chart:
     density: str  # a polygon's points; empty if nothing was read
     threshold: float | None
     threshold_x: float
-    marks: list[Mark]
+    marks: list[PlottedScore]
     ticks: list[tuple[float, int]]
 
 
@@ -51,7 +51,7 @@ def chart(finding: Finding) -> Chart:
     top = max((density for _, density in points), default=0)
     outline = [(points[0][0], 0), *points, (points[-1][0], 0)] if top else []
     marks = [
-        Mark(
+        PlottedScore(
             entry.name
             if len(entry.name) <= _LONGEST_LABEL
             else entry.name[: _LONGEST_LABEL - 1] + "…",

@@ -10,10 +10,11 @@ from scipy import stats
 
 import zkcred
 from tests.tracing.carriers.spread.subjects import INNER, Subject, changed, network, standard
-from tracing.carriers.interface import Fitted
+from tracing.carriers.interface import Context, Fitted
+from tracing.carriers.spread import SpreadCarrier
 from tracing.carriers.spread.floats import narrow, widen
 from tracing.carriers.spread.marking import mark
-from tracing.carriers.spread.sites import Grid, Site, load_sites
+from tracing.carriers.spread.sites import Grid, Site
 from tracing.derivation import derive
 from tracing.models import DescribedModel, describe
 from zkcred.errors import MalformedInput
@@ -167,13 +168,12 @@ def test_every_finite_half_survives_widening_and_narrowing(dtype):
     assert back.tobytes() == values[finite].tobytes()
 
 
-def test_stored_settings_of_another_version_or_shape_are_refused():
+def test_stored_settings_of_another_shape_are_refused():
     fitted = standard().fitted
     damaged = [
-        Fitted({**fitted.settings, "version": 2}, fitted.arrays),
         Fitted({**fitted.settings, "sites": [["w", 1]]}, fitted.arrays),
         Fitted(fitted.settings, {"scales": fitted.arrays["scales"][1:]}),
     ]
     for each in damaged:
-        with pytest.raises(MalformedInput, match="spread carrier"):
-            load_sites(each)
+        with pytest.raises(MalformedInput, match="settings"):
+            SpreadCarrier(Context({}, bytes(32), 1, each))

@@ -15,7 +15,7 @@ from zkcred.outputs import staged, sync
 KEPT = 10  # bases besides the first, which the release holds
 
 
-class History:
+class RunFolder:
     def __init__(self, folder: Path, first: Model) -> None:
         self._folder, self._first = folder, first
 

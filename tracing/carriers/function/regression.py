@@ -12,11 +12,11 @@ _TEMPERATURE = 1.25  # low suits the weakest students: those taught at T = 1, or
 _RIDGE = 1.0
 _TRUSTED = 2.0  # times the median distance from the base
 _CHUNK = 256  # probes at a time, which bounds memory
-_DUST = 1e-9  # of the answers' energy: what is left below that is rounding
+_ROUNDING = 1e-9  # of the answers' energy: what is left below that is rounding
 
 
 @dataclass(frozen=True, repr=False)
-class Panel:
+class KnownAnswers:
     """For each probe, the base's leading classes and all that is known about them beforehand."""
 
     classes: Array  # (probes, leading classes)
@@ -24,14 +24,14 @@ class Panel:
     coordinates: Array  # (probes, feature axes)
 
     @classmethod
-    def observe(cls, coordinates: Array, logits: Array, leading: int) -> "Panel":
+    def observe(cls, coordinates: Array, logits: Array, leading: int) -> "KnownAnswers":
         """`logits` is (probes, classes, the base and then each reference student)."""
         top = top_classes(logits[:, :, 0], leading)
         kept = np.take_along_axis(logits, top[:, :, None], axis=1)
         return cls(top.astype(np.int32), kept.astype(np.float32), coordinates.astype(np.float32))
 
     @classmethod
-    def stored(cls, arrays: Model, prefix: str, count: int) -> "Panel":
+    def stored(cls, arrays: Model, prefix: str, count: int) -> "KnownAnswers":
         return cls(*(arrays[f"{prefix}.{name}"][:count] for name in _STORED_NAMES))
 
     def arrays(self, prefix: str) -> dict[str, Array]:
@@ -39,14 +39,14 @@ class Panel:
         return {f"{prefix}.{name}": part for name, part in zip(_STORED_NAMES, parts, strict=True)}
 
 
-def trust(panel: Panel, answers: Array) -> Array:
+def probe_weights(known: KnownAnswers, answers: Array) -> Array:
     """A weight for each probe that caps its distance from the base: no lie outweighs the rest."""
     given = np.isfinite(answers)
     used = given.sum(axis=1) >= 2
-    pairs = np.stack([np.where(given, answers, 0), panel.logits[:, :, 0]], axis=2)[used]
+    pairs = np.stack([np.where(given, answers, 0), known.logits[:, :, 0]], axis=2)[used]
     found, base = np.moveaxis(fisher_weighted(_chances(pairs[:, :, 1], given[used]), pairs), 2, 0)
-    slope = np.median(np.vecdot(found, base) / (np.vecdot(base, base) + _DUST))
-    distances = np.linalg.norm(found - slope * base, axis=1) + _DUST
+    slope = np.median(np.vecdot(found, base) / (np.vecdot(base, base) + _ROUNDING))
+    distances = np.linalg.norm(found - slope * base, axis=1) + _ROUNDING
     weights = np.zeros(len(answers))
     weights[used] = np.minimum(1, _TRUSTED * np.median(distances) / distances)
     return weights
@@ -56,8 +56,8 @@ def _chances(logits: Array, given: Array) -> Array:
     return softmax(np.where(given, logits, -np.inf) / _TEMPERATURE)
 
 
-def regress(changes: Changes, panel: Panel, answers: Array, weights: Array) -> Array:
-    """Estimate the row's signs from `answers`: logits of the panel's classes, not finite at gaps.
+def regress(changes: Changes, known: KnownAnswers, answers: Array, weights: Array) -> Array:
+    """Estimate the row's signs from `answers`: logits of the `known` classes, not finite at gaps.
 
     The base's logits, the reference students' and an offset for each class explain what they can,
     for free. Ridge regression on the changes explains the rest. All is weighted by the base's
@@ -67,21 +67,21 @@ def regress(changes: Changes, panel: Panel, answers: Array, weights: Array) -> A
     used = np.flatnonzero(given.sum(axis=1) >= 2)
     length, class_axes = changes.length, changes.classes.astype(np.float32)
     mixing = changes.mixing.astype(np.float32).swapaxes(0, 1).reshape(len(changes.axes.T), -1)
-    columns = length + class_axes.shape[1] + panel.logits.shape[2] + 1
+    columns = length + class_axes.shape[1] + known.logits.shape[2] + 1
     gram = np.zeros((columns, columns))
     for start in range(0, len(used), _CHUNK):
         part = used[start : start + _CHUNK]
-        known, axes = panel.logits[part], class_axes[panel.classes[part]]
-        effects = axes @ (panel.coordinates[part] @ mixing).reshape(len(part), -1, length)
+        references, axes = known.logits[part], class_axes[known.classes[part]]
+        effects = axes @ (known.coordinates[part] @ mixing).reshape(len(part), -1, length)
         answered = np.where(given[part], answers[part], 0)[:, :, None]
-        chances = _chances(known[:, :, 0], given[part])
-        design = np.concatenate([effects, axes, known, answered], axis=2, dtype=np.float64)
+        chances = _chances(references[:, :, 0], given[part])
+        design = np.concatenate([effects, axes, references, answered], axis=2, dtype=np.float64)
         design = (fisher_weighted(chances, design) * weights[part, None, None]).reshape(-1, columns)
         gram += design.T @ design
     free, rest = slice(length, -1), np.r_[:length, -1]
     shared = gram[free][:, rest]
     left = gram[np.ix_(rest, rest)] - shared.T @ np.linalg.lstsq(gram[free, free], shared)[0]
-    if left[-1, -1] <= _DUST * gram[-1, -1]:
+    if left[-1, -1] <= _ROUNDING * gram[-1, -1]:
         return np.full(length, np.nan)
     return ridge(left[:-1, :-1], left[:-1, -1], _RIDGE)
 

@@ -1,11 +1,11 @@
-"""What the releases' carriers make of a model. Suspects and new bases are read alike."""
+"""Read a model with every release's carriers. Suspects and new bases are read alike."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import cast
 
 from tracing import records
-from tracing.carriers.interface import ProbedCarrier, Readout
+from tracing.carriers.probing import ProbedCarrier
+from tracing.records.readouts import CarrierReadout
 from tracing.records.suspects import Answers, answers_model, probes_digest
 from tracing.registry.release import Release
 from tracing.registry.store import Store
@@ -14,32 +14,25 @@ from zkcred.errors import MalformedInput
 from zkcred.model_digest import digest
 
 
-@dataclass(frozen=True)
-class Look:
-    release: Release
-    kind: str
-    readout: Readout
-    observation: records.Observation | None = None
-    answers: Model | None = field(default=None, repr=False)
-
-
-def look_at(
+def read_suspect(
     store: Store, releases: Sequence[Release], weights: Model | None, answers: Sequence[Answers]
-) -> list[Look]:
-    """One look for each carrier of `releases` that reads the answers or the weights."""
+) -> list[CarrierReadout]:
+    """One readout for each carrier of `releases` that reads the answers or the weights."""
     answered: dict[records.Observation, Model] = {}
     for given in answers:
         stored = answers_model(given.answers)
         answered[records.Observation(probes_digest(given.probes), digest(stored).hex())] = stored
     if len({seen.probes for seen in answered}) < len(answered):
         raise MalformedInput("one set of probes is answered twice; trace each set of answers alone")
-    looks = [look for pair in answered.items() for look in _read_answers(store, releases, *pair)]
-    return looks if weights is None else looks + _read_weights(releases, weights)
+    readouts = [
+        readout for pair in answered.items() for readout in _read_answers(store, releases, *pair)
+    ]
+    return readouts if weights is None else readouts + _read_weights(releases, weights)
 
 
-def _read_weights(releases: Sequence[Release], weights: Model) -> list[Look]:
+def _read_weights(releases: Sequence[Release], weights: Model) -> list[CarrierReadout]:
     return [
-        Look(release, kind, readout)
+        CarrierReadout(release, kind, readout)
         for release in releases
         for kind in release.kinds
         if (readout := release.carrier(kind).read(weights))
@@ -48,7 +41,7 @@ def _read_weights(releases: Sequence[Release], weights: Model) -> list[Look]:
 
 def _read_answers(
     store: Store, releases: Sequence[Release], seen: records.Observation, stored: Model
-) -> list[Look]:
+) -> list[CarrierReadout]:
     """Releases that were made on the same inputs can have the same probes, and each reads them."""
     with store.reading() as log:
         asked = [each for each in log.all(records.Probed) if each.digest == seen.probes]
@@ -62,16 +55,17 @@ def _read_answers(
             f"not an array of shape {stored['answers'].shape}"
         )
     by_name = {release.name: release for release in releases}
-    looks, misfit = [], None
+    readouts, misfit = [], None
     for probed in asked:
         if release := by_name.get(probed.release):
             carrier = cast(ProbedCarrier, release.carrier(probed.carrier))
+            kind = carrier.answer_kind(labels=probed.labels)
             try:
-                readout = carrier.read_answers(stored["answers"], probed.labels)
+                readout = carrier.read_answers(stored["answers"], kind)
             except MalformedInput as error:  # they may have another release's width
                 misfit = error
             else:
-                looks.append(Look(release, probed.carrier, readout, seen, stored))
-    if misfit and not looks:
+                readouts.append(CarrierReadout(release, probed.carrier, readout, seen, stored))
+    if misfit and not readouts:
         raise misfit
-    return looks
+    return readouts
