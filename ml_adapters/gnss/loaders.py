@@ -1,17 +1,19 @@
 """Read recordings: one `.npy` per sample with a manifest, or a receiver's raw IQ."""
 
-import csv
-import io
+import os
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ml_adapters.gnss.samples import Samples
+from tracing.formats.csv_table import open_lines, plain_heading, read_rows
 from zkcred.arrays import Array
 from zkcred.errors import MalformedInput
 from zkcred.outputs import PathLike
 
+_CLASS = {"class", "label"}
 # Each sample format's dtype, its zero and its full scale.
 _FORMATS = {
     "int8": ("i1", 0, 128),
@@ -22,21 +24,22 @@ _FORMATS = {
 
 
 def load_manifest(path: PathLike, classes: tuple[str, ...] | None = None) -> Samples:
-    """Load the samples of a tab-separated manifest, whose lines are: file, class, anything.
+    """Load the samples of a manifest, a table whose columns are: file, class, anything.
 
     Files are relative to the manifest. Pass one split's `classes` when loading another, so
     that their labels agree even if a class is missing from it.
     """
     path = Path(path)
-    entries = _entries(path)
+    with open_lines(path) as lines:
+        entries = _entries(lines, path.parent)
     if classes is None:
         names = {name for _, _, name in entries}
         numeric = all(name.isdecimal() for name in names)
-        classes = tuple(sorted(names, key=lambda name: (int(name) if numeric else 0, name)))
+        classes = tuple(sorted(names, key=lambda name: (float(name) if numeric else 0, name)))
     labels = np.empty(len(entries), np.int64)
     inputs = None
     for index, (line, file, name) in enumerate(entries):
-        place = f"{path}, line {line}"
+        place = f"{path}: line {line}"
         if name not in classes:
             raise MalformedInput(f"{place}: the class {name!r} is not one of {classes}")
         sample = _sample(path.parent / file, place)
@@ -53,25 +56,27 @@ def load_manifest(path: PathLike, classes: tuple[str, ...] | None = None) -> Sam
     return Samples(inputs, labels, classes)
 
 
-def _entries(path: Path) -> list[tuple[int, str, str]]:
-    try:
-        table = csv.reader(io.StringIO(path.read_text("utf-8-sig")), delimiter="\t", strict=True)
-        rows = [(table.line_num, [cell.strip() for cell in row]) for row in table]
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise MalformedInput(
-            f"{path} is not tab-separated UTF-8 text ({error}); save it so"
-        ) from error
-    rows = [(line, cells) for line, cells in rows if any(cells)]
-    if (
-        rows
-        and ".npy" not in (first := rows[0][1][0]).lower()
-        and not (path.parent / first).is_file()
-    ):
-        del rows[0]  # a heading
-    for line, cells in rows:
-        if len(cells) < 2 or not all(cells[:2]):
-            raise MalformedInput(f"{path}, line {line}: expected a .npy file, a tab and a class")
-    return [(line, cells[0], cells[1]) for line, cells in rows]
+def _entries(lines: list[str], folder: Path) -> list[tuple[int, str, str]]:
+    rows = read_rows(lines, lambda cell: cell.lower().endswith(".npy"))
+    filled = [(line, [*cells, ""]) for line, cells in rows if any(cells)]
+    classes = Counter(cells[1] for _, cells in filled)
+    entries: list[tuple[int, str, str]] = []
+    for line, (file, name, *others) in filled:
+        # A mistyped first sample must not pass for a heading, so any sign of a sample counts.
+        has_class = name and ("." in file or name.isdecimal() or classes[name] > 1)
+        if entries or has_class or _names_a_sample(file, folder):
+            if not file or not name:
+                raise MalformedInput(f"line {line}: expected a .npy file, a tab and a class")
+            entries.append((line, file, name))
+        elif plain_heading(name) not in _CLASS and _CLASS & set(map(plain_heading, others)):
+            raise MalformedInput(f"line {line}: column 2 is {name!r}; move the classes there")
+    return entries
+
+
+def _names_a_sample(cell: str, folder: Path) -> bool:
+    # Unlike Path.is_file, this takes a title that is too long for a file name.
+    exists = any(map(os.path.isfile, [folder / cell, folder / f"{cell}.npy"]))
+    return exists or ".npy" in cell.lower()
 
 
 def _sample(file: Path, place: str) -> Array:

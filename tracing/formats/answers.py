@@ -1,224 +1,222 @@
 """A suspect's answers to probes, from a .npy file or from a table as people save it."""
 
-import csv
+import math
 import re
-from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
+from tracing.formats.csv_table import DELIMITERS, Row, open_lines, plain_heading, read_rows
+from zkcred.arrays import Array
 from zkcred.errors import MalformedInput
 from zkcred.outputs import PathLike
 
-Table: TypeAlias = NDArray[np.float64]
-
-_DELIMITERS = "\t;|, "  # a comma may also be a decimal mark, and a space may be padding
-_GAP = re.compile(r"[-?\u2013\u2014]*|#?n/?a|nan|none|null", re.IGNORECASE)
-_INDEX = re.compile(r"((probe|query|input|sample|row)?(id|index|idx|no|number)?|unnamed0|i|n)")
-_LABEL = re.compile(
-    r"(top1?|pred|predicted)?(label|class)(id|index)?|top1|pred|prediction|answer|argmax"
-)
-_EXTRA = re.compile(r"confidence|latency.*|time.*|status.*|unnamed\d+")  # which API logs often keep
+_GAPS = {"", "na", "n/a", "#n/a", "<na>", "none", "null"}
+_PROBE = {"probe", "id", "index", "idx", "query", "sample", "row", "probeid", "probeindex"}
+_ROW_NUMBERS = {"", "unnamed0"}  # how pandas heads the numbers of its rows
+_LABEL = {"label", "class", "prediction", "pred", "answer", "top1", "classid", "predictedlabel"}
+_LOG = {"confidence", "latency", "latencyms", "time", "timems", "timestamp", "status", "statuscode"}
 
 
-@dataclass(frozen=True)
-class _Line:
-    number: int
-    cells: list[str]
-
-
-def read_answers(path: PathLike, count: int) -> Table:
+def read_answers(path: PathLike, count: int) -> Array:
     """One label, or one row of scores, for each of `count` probes; NaN marks a gap."""
-    path = Path(path)
-    try:
-        answers = (
-            _read_array(path, count) if path.suffix.lower() == ".npy" else _read_table(path, count)
-        )
-    except MalformedInput as error:
-        raise MalformedInput(f"{path}: {error}") from error
+    if Path(path).suffix.lower() == ".npy":
+        answers = _read_array(path, count)
+    else:
+        with open_lines(path) as lines:
+            answers = _read_table(lines, count)
     if np.isnan(answers).all():
         raise MalformedInput(f"{path}: every answer is missing")
     return answers[:, 0] if answers.shape[1] == 1 else answers
 
 
-def _read_array(path: Path, count: int) -> Table:
+def _read_array(path: PathLike, count: int) -> Array:
     try:
         array = np.lib.format.open_memmap(path, mode="r")
     except (ValueError, EOFError) as error:
         raise MalformedInput(
-            "it is not an array of numbers; use numpy.save on floats, with NaN for a gap"
+            f"{path} is not an array of numbers; use numpy.save on floats, with NaN for a gap"
         ) from error
     if array.dtype.kind not in "biuf" or array.shape[:1] != (count,) or not array.size:
         raise MalformedInput(
             f"{count:,} probes need as many rows of numbers, with NaN for a gap, "
-            f"and it holds {array.dtype} of shape {array.shape}"
+            f"and {path} holds {array.dtype} of shape {array.shape}"
         )
     return np.array(array, np.float64).reshape(count, -1)
 
 
-def _read_table(path: Path, count: int) -> Table:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise MalformedInput('it is not UTF-8 text; save it as "CSV UTF-8" or .npy') from error
-    header, lines = _split(text, count)
-    filled = [line for line in lines if any(line.cells)]
-    width = max(len(line.cells) for line in filled)
-    header = (header + [""] * width)[:width]
-    table = np.full((len(filled), width), np.nan)
-    for column in range(width):
-        table[:, column] = _column(filled, column, named=bool(header[column]))
-    index = _index_column(header, table)
-    columns = _answer_columns(header, table, index)
-    if short := next((line for line in filled if 1 < len(line.cells) <= max(columns)), None):
+def _read_table(lines: list[str], count: int) -> Array:
+    lines = [line.strip(" []\n") for line in lines]  # a printed list has brackets
+    top, header, body = _find_header(lines, count)
+    headings = [plain_heading(cell) for cell in header]
+    rows = [(line, cells) for line, cells in body if any(cells)]
+    columns = _number_columns(headings, rows)
+    index = _probe_column(headings, columns)
+    chosen, doubtful = _answer_columns(headings, columns, index)
+    if doubtful or not chosen:
+        at = min(doubtful, default=0)
         raise MalformedInput(
-            f"line {short.number} has too few cells; leave an empty cell for each gap"
+            f"line {top}: column {at + 1} ({header[at][:40]!r}) could be misread; keep only class "
+            "numbers headed 'label' or scores headed p0, p1, ..., and probe numbers headed 'probe'"
+            "; in a lone column, write decimal points and not commas"
         )
-    places = (
-        _by_position(lines, count) if index is None else _by_index(filled, table[:, index], count)
-    )
-    answers = np.full((count, len(columns)), np.nan)
-    answers[places] = table[:, columns]
+    first, last = min(chosen), max(chosen)
+    for line, cells in rows:
+        if len(cells) <= last and any(map(_is_number, cells[first:])):
+            raise MalformedInput(f"line {line} has too few cells; leave an empty one for each gap")
+    probes = _by_position(body, count) if index is None else _by_number(rows, columns[index], count)
+    answers = np.full((count, len(chosen)), np.nan)
+    answers[probes] = np.transpose([columns[at] for at in chosen])
     return answers
-
-
-def _split(text: str, count: int) -> tuple[list[str], list[_Line]]:
-    """The headings, simplified, and the lines under them. What stands above them is a title."""
-    rows = [
-        (number, re.sub(r"[\[\]]", "", row.replace("\N{NO-BREAK SPACE}", " ")))
-        for number, row in enumerate(text.removesuffix("\n").split("\n"), 1)
-    ]
-    bare = [re.sub(r'"[^"]*"', "x", row).strip(" ") for _, row in rows if row.strip()]
-    delimiter = next((d for d in _DELIMITERS if 2 * sum(d in row for row in bare) > len(bare)), ",")
-    lines = [_Line(number, _cells(number, row, delimiter)) for number, row in rows]
-    start = _first_answer(lines)
-    above = next((at for at in reversed(range(start)) if _is_heading(lines[at].cells)), -1)
-    # pandas heads its columns 0, 1, ..., and a lone 0 shows only in the count.
-    if (numbered := _numbered(lines[start].cells)) and (
-        numbered > 2 or not lines[start].cells[0] or (above < 0 and len(bare) > count)
-    ):
-        above = start
-    header = lines[above].cells if above >= 0 else []
-    body = [
-        line
-        for at, line in enumerate(lines)
-        if at > above
-        and not " ".join(line.cells).startswith("# ")
-        and line.cells != (header or None)
-    ]
-    if not any(any(line.cells) for line in body):
-        raise MalformedInput("it holds headings and no answers")
-    # numpy.savetxt puts "#" before the headings.
-    return [re.sub(r"[\W_]", "", cell).casefold() for cell in header if cell != "#"], body
-
-
-def _cells(number: int, row: str, delimiter: str) -> list[str]:
-    try:
-        reader = csv.reader(
-            [row.strip(" ")], delimiter=delimiter, skipinitialspace=True, strict=True
-        )
-        return [cell.strip() for cell in next(reader)]
-    except csv.Error as error:
-        raise MalformedInput(f"line {number}: {error}; check its quotation marks") from error
 
 
 def _number(cell: str) -> float | None:
     """A cell's value, NaN for a gap, or None for text. No score is large enough to group digits."""
-    if _GAP.fullmatch(cell):
-        return np.nan
     text = cell.replace(",", ".").replace("\N{MINUS SIGN}", "-")
     try:
         return float(text[:-1]) / 100 if text.endswith("%") else float(text)
     except ValueError:
-        return None
+        return np.nan if cell.strip("-?\N{EN DASH}\N{EM DASH}").lower() in _GAPS else None
 
 
-def _first_answer(lines: list[_Line]) -> int:
-    """The first line with numbers that is built like most others: a title may hold numbers too."""
-    forms = {}
-    for at, line in enumerate(lines):
-        values = [_number(cell) for cell in line.cells]
-        if any(value is not None and not np.isnan(value) for value in values):
-            forms[at] = tuple(value is None for value in values)
-    if not forms:
+def _is_number(cell: str) -> bool:
+    value = _number(cell)
+    return value is not None and not math.isnan(value)
+
+
+def _texts(cells: list[str]) -> int:
+    """How many cells are neither a number nor a gap."""
+    return sum(_number(cell) is None for cell in cells)
+
+
+def _find_header(lines: list[str], count: int) -> tuple[int, list[str], list[Row]]:
+    """The table's first line, a heading (perhaps empty) for each column, and the rows below."""
+    rows = list(read_rows(lines, _is_number, DELIMITERS + " "))
+    data = [(line, cells) for line, cells in rows if not " ".join(cells[:2]).startswith("# ")]
+    numeric = {line: cells for line, cells in data if any(map(_is_number, cells))}
+    if not numeric:
         raise MalformedInput("it holds no numbers; give each class as its number, counted from 0")
-    [(usual, _)] = Counter(forms.values()).most_common(1)
-    return next(at for at, form in forms.items() if form == usual)
+    typical = list(numeric.values())[len(numeric) // 2]  # not the first: titles hold numbers too
+    width, texts = len(typical), _texts(typical)
+    start = next(line for line in numeric if _texts(numeric[line]) <= texts)
+    above = [row for row in rows if row[0] < start and row[0] not in numeric and _texts(row[1])]
+    # The headings are the last of the likeliest lines of text. What stands above them is a title.
+    top, header = max(above[::-1], key=lambda row: _likeness(row[1], width), default=(0, []))
+    first = next(line for line in numeric if line > top)
+    line_to_spare = sum(line > top for line, cells in data if cells) > count
+    if _texts(header) < max(width - 1, 1) and _heads_classes(numeric[first], line_to_spare):
+        top, header = first, numeric[first]
+    elif header[:1] == ["#"] and len(header) > width:  # as numpy.savetxt writes headings
+        header = header[1:]
+    elif len(header) == width - 1 and numeric[first][0] == "1":  # R leaves its row numbers bare
+        header = ["", *header]
+    prose = lines[top - 1].startswith(("# ", "sep=")) or not set(lines[top - 1]) & set(DELIMITERS)
+    if prose and len(header) != width:  # a title after all
+        header = []
+    return top or first, header or [""] * width, [row for row in data if row[0] > top]
 
 
-def _numbered(cells: list[str]) -> int | None:
-    """How many cells hold numbers, if those are 0, 1, ... and so could be headings."""
-    numbers = [cell for cell in cells if _number(cell) is not None and not _GAP.fullmatch(cell)]
-    return len(numbers) if numbers == [str(n) for n in range(len(numbers))] else None
+def _likeness(cells: list[str], width: int) -> tuple[bool, int]:
+    """How much a line looks like the headings of `width` columns."""
+    numbered = sum(_class_number(cell) is not None for cell in cells)
+    telling = numbered > 1 or any(plain_heading(cell) in _LABEL for cell in cells)
+    return telling, min(_texts(cells), width)
 
 
-def _is_heading(cells: list[str]) -> bool:
-    """Whether a line has text and is no answer. "#VALUE!" is a spreadsheet's failed answer."""
-    texts = [cell for cell in cells if _number(cell) is None and not cell.endswith("!")]
-    return bool(texts) and _numbered(cells) not in (None, 1)
+def _heads_classes(cells: list[str], line_to_spare: bool) -> bool:
+    """Whether cells are headings 0, 1, ..., as in pandas. One or two could be an answer instead."""
+    numbers = [cell for cell in cells if _is_number(cell)]
+    counted = set(numbers) == {str(number) for number in range(len(numbers))}
+    return counted and (len(numbers) > 2 or not _is_number(cells[0]) or line_to_spare)
 
 
-def _column(lines: list[_Line], column: int, *, named: bool) -> list[float]:
-    """A column's numbers. One that has a heading and only text, such as notes, counts as empty."""
-    cells = [line.cells[column] if column < len(line.cells) else "" for line in lines]
-    values = [_number(cell) for cell in cells]
-    numbers = [np.nan if value is None else value for value in values]
-    if None in values and not (named and np.isnan(numbers).all()):
-        at = values.index(None)
-        raise MalformedInput(
-            f"line {lines[at].number}: {cells[at][:40]!r} is not a number; give each class as its "
-            "number, counted from 0, and leave a gap empty"
-        )
-    return numbers
-
-
-def _index_column(header: list[str], table: Table) -> int | None:
-    """The column that numbers the probes, known by its heading or by counting up."""
-    for column, heading in enumerate(header if len(header) > 1 else ()):
-        numbers = table[:, column]
-        if (numbers % 1 == 0).all() and not _LABEL.fullmatch(heading):
-            counts_up = len(numbers) > 3 and (np.diff(numbers) > 0).all()
-            if counts_up or (_INDEX.fullmatch(heading) and (heading or any(header))):
-                return column
-    return None
-
-
-def _answer_columns(header: list[str], table: Table, index: int | None) -> list[int]:
-    """The scores, in the order of their classes, or else the one column of labels."""
-    filled = np.flatnonzero(~np.isnan(table).all(axis=0))
-    numbers = {
-        at: found[0] for at, heading in enumerate(header) if (found := re.search(r"\d+$", heading))
-    }
-    labels = [int(at) for at in filled if _LABEL.fullmatch(header[at])]
-    # An empty column is a class that was never given, if it is headed so or has no heading at all.
-    columns = [
-        at
-        for at in range(len(header))
-        if at in filled or at in numbers or (not any(header) and filled[0] < at < filled[-1])
-    ]
-    columns = [
-        at
-        for at in columns
-        if at != index and at not in labels and not _EXTRA.fullmatch(header[at])
-    ]
-    if len(labels) == 1 and len(columns) < 2:
-        return labels
-    if not columns or (len(labels) > 1 and len(columns) < 2):
-        raise MalformedInput("it needs one column of class numbers, or a column for each class")
-    if sum(at in numbers for at in columns) > 1:
-        return sorted((at for at in columns if at in numbers), key=lambda at: int(numbers[at]))
+def _number_columns(headings: list[str], rows: list[Row]) -> dict[int, Array]:
+    """The columns by their place, without those of text and those that only pad the lines."""
+    for line, cells in rows:
+        if any(cells[len(headings) :]):
+            raise MalformedInput(
+                f"line {line} has more cells than headings; head every column, put '# ' before a "
+                "title, and put semicolons between numbers that have decimal commas"
+            )
+    columns, has_headings = {}, any(headings)
+    for at, heading in enumerate(headings):
+        written = [cells[at] if at < len(cells) else "" for _, cells in rows]
+        values = [_number(cell) for cell in written]
+        numbers = np.array(values, np.float64)  # None becomes NaN
+        if None in values and not (has_headings and np.isnan(numbers).all()):
+            bad = values.index(None)
+            raise MalformedInput(
+                f"line {rows[bad][0]}: {written[bad][:40]!r} is not a number; give each class as "
+                "its number, counted from 0, and leave a gap empty"
+            )
+        # Without headings, an empty column between others is a class that was never given.
+        between = not has_headings and 0 < at < len(headings) - 1
+        if None not in values and (heading or any(written) or between):
+            columns[at] = numbers
     return columns
 
 
-def _by_position(lines: list[_Line], count: int) -> list[int]:
+def _is_whole(values: Array) -> bool:
+    given = values[~np.isnan(values)]
+    return given.size > 0 and bool((given == given.round()).all())
+
+
+def _class_number(heading: str) -> float | None:
+    """The last number in a heading. Unlike int, float takes any number of digits."""
+    numbers = re.findall("[0-9]+", heading)
+    return float(numbers[-1]) if numbers else None
+
+
+def _probe_column(headings: list[str], columns: dict[int, Array]) -> int | None:
+    """The column that numbers the probes, known by its heading or else by counting up."""
+    whole = [at for at in columns if _is_whole(columns[at]) and len(headings) > 1]
+    found = [at for at in columns if headings[at] == "probe"]
+    found += [at for at in whole if headings[at] in _PROBE]
+    if 0 in whole and headings[0] in _ROW_NUMBERS and any(headings):
+        found.append(0)
+    for at in whole:
+        known = headings[at] in _LABEL | _LOG or _class_number(headings[at]) is not None
+        if not known and len(columns[at]) > 3 and (columns[at][1:] > columns[at][:-1]).all():
+            found.append(at)
+    return found[0] if found else None
+
+
+def _answer_columns(
+    headings: list[str], columns: dict[int, Array], index: int | None
+) -> tuple[list[int], list[int]]:
+    """The labels, or the scores in their classes' order, and the columns that leave it in doubt."""
+    rest = [at for at in columns if at != index]
+    if index and headings[0] in _ROW_NUMBERS and any(headings):
+        rest = [at for at in rest if at > 0]  # pandas numbered the rows, beside the probes' numbers
+    labels = [at for at, heading in enumerate(headings) if heading in _LABEL]
+    scores = [at for at in rest if headings[at] not in _LABEL | _LOG]
+    given = [at for at in scores if not np.isnan(columns[at]).all()]
+    whole = [at for at in rest if _is_whole(columns[at])]
+    numbers = {at: end for at in scores if (end := _class_number(headings[at])) is not None}
+    order = sorted(numbers, key=numbers.__getitem__)
+    counted = list(range(len(order) + 1))
+    if headings == ["0", "1"] and whole == rest:  # these headings could be probe 0 and its label
+        return [], rest
+    if len(order) > 1 and sorted(numbers.values()) in (counted[:-1], counted[1:]):  # from 0 or 1
+        return order, [at for at in given if at not in numbers]
+    if len(labels) == 1 and len(given) < 2:
+        # Whole numbers beside the labels could number the probes, in any order.
+        sure = labels[0] in whole or rest == labels
+        return labels, [at for at in given if at in whole] if sure else labels
+    # The columns are named after classes, and a class may be called "time", "label" or "n".
+    doubtful = sorted(set(rest) - set(given)) if any(headings) else []
+    doubtful += [at for at in whole if len(rest) == 2 or headings[at] in _PROBE]
+    if index is not None and headings[index] not in _PROBE | _ROW_NUMBERS:
+        doubtful.append(index)
+    return scores, doubtful if order == sorted(order) else order  # numbers could be names or order
+
+
+def _by_position(rows: list[Row], count: int) -> list[int]:
     """Each answer's probe. Empty lines are gaps if the count needs them, and padding if not."""
-    places = [at for at, line in enumerate(lines) if any(line.cells)]
+    places = [at for at, (_, cells) in enumerate(rows) if any(cells)]
     if len(places) == count:
         return list(range(count))
-    if len(places) < count and count in (len(lines), places[-1] + 1):
+    if 0 < len(places) < count and count in (len(rows), places[-1] + 1):
         return places
     raise MalformedInput(
         f"it has {len(places):,} answers for {count:,} probes; give each probe a line, with NaN "
@@ -226,17 +224,14 @@ def _by_position(lines: list[_Line], count: int) -> list[int]:
     )
 
 
-def _by_index(lines: list[_Line], numbers: Table, count: int) -> list[int]:
-    low, high = numbers.min(), numbers.max()
-    if low > 0 and high < count:
-        raise MalformedInput(
-            "its numbering could start at 0 or at 1; add a line for the first probe, with a gap"
-        )
-    first = int(low > 0)
-    places: dict[int, int] = {}
-    for line, number in zip(lines, map(int, numbers), strict=True):
-        if not 0 <= number - first < count:
-            raise MalformedInput(f"line {line.number}: there is no probe {number} among {count:,}")
-        if (earlier := places.setdefault(number - first, line.number)) != line.number:
-            raise MalformedInput(f"line {line.number}: probe {number} is on line {earlier} too")
-    return list(places)
+def _by_number(rows: list[Row], numbers: Array, count: int) -> list[int]:
+    first = 0 if 0 in numbers else 1
+    if first and numbers.max(initial=0) < count:
+        raise MalformedInput("its probes could start at 0 or at 1; add a line for the first probe")
+    lines: dict[int, int] = {}
+    for (line, _), number in zip(rows, numbers.tolist(), strict=True):
+        if number % 1 or not first <= number < first + count:
+            raise MalformedInput(f"line {line}: there is no probe {number:.10g} among {count:,}")
+        if (earlier := lines.setdefault(int(number) - first, line)) != line:
+            raise MalformedInput(f"line {line}: probe {number:.10g} is on line {earlier} too")
+    return list(lines)

@@ -26,6 +26,8 @@ def manifest(tmp_path):
         "a.npy\t10\ndía 1/b.npy\t2\n",
         "\ufeffa.npy\t10\t-3 dB\r\n\r\ndía 1/b.npy\t2\t0 dB\r\n\t\t\r\n",
         'path\tclass\n"a.npy"\t 10 \n"día 1/b.npy"\t2',
+        "Campaign v1.2;;\n;;\nDatei;Klasse;SNR\na.npy;10;0,5\ndía 1/b.npy;2;1,5\n",
+        "file,label\na.npy,10\ndía 1/b.npy,2\n",
         "a.npy\t10\rdía 1/b.npy\t2\r",
     ],
 )
@@ -37,6 +39,12 @@ def test_manifests_as_people_save_them_load_alike(manifest, text):
     assert samples.inputs.mean(axis=(1, 2, 3)).tolist() == [1, 2]
 
 
+def test_a_title_or_class_of_absurd_length_is_read(manifest):
+    digits = "9" * 5000
+    samples = load_manifest(manifest(f"{digits}\na.npy\t{digits}\ndía 1/b.npy\t2"))
+    assert samples.classes == ("2", digits)
+
+
 def test_a_split_that_lacks_a_class_can_keep_the_labels_of_another(manifest):
     assert load_manifest(manifest("a.npy\tpulsed"), ("chirp", "pulsed")).labels.tolist() == [1]
     with pytest.raises(MalformedInput, match="line 1: the class 'tone'"):
@@ -46,11 +54,15 @@ def test_a_split_that_lacks_a_class_can_keep_the_labels_of_another(manifest):
 @pytest.mark.parametrize(
     ("text", "encoding", "message"),
     [
-        ("a.npy,chirp", "utf-8", "line 1: expected a .npy file, a tab"),
+        ("a.npy chirp", "utf-8", "line 1: expected a .npy file, a tab"),
         ("a.npy\tchirp\n\nlost.npy\tchirp", "utf-8", "line 3: cannot read"),
         ("lost.npy\tchirp\na.npy\tchirp", "utf-8", "line 1: cannot read"),
+        ("a.np\ttone\na.npy\tchirp", "utf-8", "line 1: cannot read"),
+        ("a\ttone\na.npy\tchirp", "utf-8", "line 1: cannot read"),
+        ("lost\tchirp\na.npy\tchirp", "utf-8", "line 1: cannot read"),
+        ("file\tsnr\tclass\na.npy\t3\tchirp", "utf-8", "line 1: column 2 is 'snr'"),
         ("path\tclass\n", "utf-8", "lists no sample"),
-        ("a.npy\tchirp", "utf-16", "not tab-separated UTF-8"),
+        ("a.npy\tchirp", "utf-16", "not UTF-8"),
     ],
 )
 def test_a_bad_manifest_is_refused_with_its_line(manifest, text, encoding, message):

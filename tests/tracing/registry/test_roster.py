@@ -23,6 +23,7 @@ def roster(tmp_path, text):
         "```\n| name | public_key |\n|---|---|\n| José | {key} |\n| Lee, Ann ||\n| 007 ||\n```",
         "sep=;\nName;Public Key\nJosé;{key}\nLee, Ann;\n007;\n",
         'Staff by name, "draft\n;;\n NAME ;public-key;\n\n José ;{key};\n;;\nLee, Ann;;\n007;;\n',
+        '"name","public_key","address"\nJosé,{key},"1 Main St\nLeón"\n"Lee, Ann",,\n007,,a;b\n',
         "team\tPublicKey\tname\nx\t{key}\tJosé\ny\t\tLee, Ann\nz\t\t007\n",
         ',name,public_key\n0,José,{key}\n1, "Lee, Ann",\n,name,public_key\n2,007\u200b,\n',
     ],
@@ -46,12 +47,22 @@ def test_a_roster_reads_the_same_however_it_was_saved(tmp_path, text):
         ("name,public_key\nalice,{key}x\n", "line 2: .*'alice'"),
         ("name,pubkey\nalice,{key}\n", "line 2: .*public_key"),
         ("name,public_key\n{key},alice\n", "line 2: .*public_key"),
+        ("Name; team\nid,name\n1,alice\n", "line 2: line 1 has the heading 'name' too"),
+        ("Name,Partners\nid,name\n1,alice\n", "line 2: line 1 has the heading 'name' too"),
+        ("name\nalice;{key}\n", "line 2: .*public_key"),
+        ("name\nalice\n# bob\n", "line 3: '# bob' looks like a comment"),
+        pytest.param("name\n" + "a" * 200_000, "line 2: field larger", id="200,000 letters"),
         ("name,Name\nalice,bob\n", "line 1: .*twice"),
     ],
 )
 def test_a_roster_that_could_be_misread_is_refused_with_its_line(tmp_path, text, message):
     with pytest.raises(MalformedInput, match=message):
         roster(tmp_path, text)
+
+
+@pytest.mark.parametrize("text", ["name;\nalice;\nbob;\n", "| name |\n|---|\n| alice |\n| bob |\n"])
+def test_a_delimiter_beside_the_only_column_is_no_part_of_a_name(tmp_path, text):
+    assert roster(tmp_path, text) == [("alice", None), ("bob", None)]
 
 
 @pytest.mark.parametrize("column", ["name", "public_key", "key"])
