@@ -23,6 +23,7 @@ Indices = NDArray[np.intp]
 
 STRONG_COSINE = 0.8
 _NARROW, _WIDE = 128, 768  # columns: most rows are paired on few, and the rest on more
+SHORT_CHANNEL = 32  # numbers; fewer identify a channel only if it has hardly changed
 _ANCHORS = 48  # matched rows from which the columns' scales and signs are worked out
 _CHUNK = 1 << 22  # cosines held at once
 
@@ -57,15 +58,17 @@ def sample_columns(matrix: Array, channels: Indices, width: int) -> Floats:
 def match_both_axes(
     base: Array, suspect: Array, columns: Order
 ) -> tuple[ChannelMatch, ChannelMatch] | None:
-    """ChannelMatch rows and columns in turn, from a partly right order of the columns."""
+    """Match rows and columns in turn, from a partly right order of the columns."""
     found = None
     for _ in range(4):
         rows = match_rows(base, suspect, columns)
         if rows is None:
             break
         across = match_rows(base.swapaxes(0, 1), suspect.swapaxes(0, 1), rows.order, columns)
-        if across is None:
-            # Too few rows to tell the columns apart: the order that found the rows stands.
+        # A column of a few numbers, as in an output layer, is lost to a change that its rows
+        # survive. Such columns may add to the order that found the rows, but never take from it.
+        short_columns = len(base) * base.shape[2] < SHORT_CHANNEL
+        if across is None or (short_columns and len(across.order.known) < len(columns.known)):
             return rows, ChannelMatch.assumed(columns)
         found = rows, across
         well_founded = 4 * len(columns.known) > len(across.order.known)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracing.alignment.channels import ChannelMatch
+from tracing.alignment.channels import SHORT_CHANNEL, ChannelMatch
 from tracing.alignment.rotations import MixedHeads, unmix
 from tracing.alignment.tensors import Floats, Shape, Tensors, finite
 from tracing.alignment.views import MatrixView
@@ -39,6 +39,20 @@ class Piece:
     @property
     def transposed(self) -> "Piece":
         return Piece(self.target.transposed, self.source.transposed, self.columns, self.rows)
+
+    @property
+    def paired_weights(self) -> int:
+        return len(self.rows.order.known) * len(self.columns.order.known) * self.target.kernel_size
+
+    @property
+    def lacks_short_channels(self) -> bool:
+        """Whether channels went unpaired that may just hold too few numbers to be recognised."""
+        axes = (self.rows.order, self.target.columns), (self.columns.order, self.target.rows)
+        return any(
+            length * self.target.kernel_size < SHORT_CHANNEL
+            and len(order.known) < min(order.lengths)
+            for order, length in axes
+        )
 
     @property
     def unmoved(self) -> bool:

@@ -8,7 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracing.alignment.channels import STRONG_COSINE, ChannelMatch, Indices, sample_columns
+from tracing.alignment.channels import (
+    SHORT_CHANNEL,
+    STRONG_COSINE,
+    ChannelMatch,
+    Indices,
+    sample_columns,
+)
 from tracing.alignment.orders import Order
 from tracing.alignment.tensors import Floats, finite, unit
 from zkcred.arrays import Array
@@ -52,7 +58,8 @@ def match_heads(
     Mixing a head's rows changes each of them, but not their span. `sizes` are the sizes to try.
     """
     sizes = [size for size in sizes if 2 * size <= len(columns.known)]
-    if not sizes:
+    # Among rows of a few numbers, some group spans any other's subspace nearly as well as its own.
+    if not sizes or len(columns.known) < SHORT_CHANNEL:
         return None
     x, y = _known_columns(base, suspect, columns, max(768, 4 * max(sizes)))
     y = unit(y)

@@ -62,6 +62,7 @@ class Search:
 
         self._orders_to_follow: deque[Order] = deque()
         self._orders_to_flatten: deque[Order] = deque()  # a convolution may feed a dense layer
+        self._postponed: list[Piece] = []  # a neighbouring layer's order may yet complete these
         self._signatures_left = 10 * len(ours) + 500  # real networks need far fewer
         # For `match_without_known_axis`. A view's second try comes when fewer rivals are left.
         self._untried = deque(sorted(ours, key=lambda view: view.size) * 2)
@@ -85,7 +86,10 @@ class Search:
             self._try_pairs(pairs, None, rotation)
 
     def follow_orders(self) -> None:
-        """Try each order that was found as the order of the unmatched views' columns."""
+        """Try each order that was found as the order of the unmatched views' columns.
+
+        Then accept the postponed pieces for which nothing better has turned up.
+        """
         while self.missing and (self._orders_to_follow or self._orders_to_flatten):
             if not self._orders_to_follow:
                 self._orders_to_follow.extend(self._flattenings(self._orders_to_flatten.popleft()))
@@ -97,6 +101,10 @@ class Search:
                     self.theirs.views(order.length),
                 )
                 self._try_pairs(self._likely_pairs(targets, sources, order), order)
+        for piece in sorted(self._postponed, key=lambda piece: -piece.paired_weights):
+            if self.are_unmatched(piece.target, piece.source):
+                self.add(piece)
+        self._postponed.clear()
 
     def match_without_known_axis(self) -> bool:
         """Match one more view, the smallest first, by its invariants. Return whether one was."""
@@ -125,6 +133,9 @@ class Search:
         """Accept a piece, and queue those of its orders that are new."""
         self.pieces[piece] = None
         self._count_matched(piece, piece.size)
+        self._queue_orders(piece)
+
+    def _queue_orders(self, piece: Piece) -> None:
         for order in (piece.rows.order, piece.columns.order):
             key = order.length, order.places.tobytes()
             if not order.in_place and key not in self.orders:
@@ -195,7 +206,7 @@ class Search:
     def _try_pair(
         self, target: MatrixView, source: MatrixView, columns: Order, rotation: Floats | None = None
     ) -> Piece | None:
-        """Match the channels of two views. If they match, accept the piece and return it."""
+        """If the channels of two views match, accept or postpone the piece, and return it."""
         matrices = load(self.base, target), load(self.suspect, source, rotation)
         if rotation is None and self._worth_solving(target, target.columns):
             axes = match_both_axes(*matrices, columns)
@@ -205,7 +216,11 @@ class Search:
         if axes is None:
             return None
         piece = Piece(target, source, *axes, rotation)
-        self.add(piece)
+        if rotation is None and piece.lacks_short_channels:
+            self._queue_orders(piece)
+            self._postponed.append(piece)
+        else:
+            self.add(piece)
         return piece
 
     def _worth_solving(self, view: MatrixView, axis_length: int) -> bool:

@@ -39,10 +39,13 @@ def test_both_carriers_read_a_copys_weights(stacked):
     assert [reading.carrier for reading in finding.readings] == ["spread", "function"]
 
 
-def test_the_head_alone_gives_its_owner_away(stacked):
+@pytest.mark.parametrize("name", blobs.PEOPLE)
+def test_the_head_alone_gives_its_owner_away(stacked, name):
     registry, _, copies = stacked
-    suspect = blobs.base().state_dict() | {"6.weight": copies["carol"]["6.weight"].half()}
-    assert [(e.name, e.carrier) for e in registry.trace(suspect).accused] == [("carol", "function")]
+    suspect = blobs.base().state_dict() | {"6.weight": copies[name]["6.weight"].half()}
+    [accused] = registry.trace(suspect).accused
+    assert (accused.name, accused.carrier) == (name, "function")
+    assert accused.score > 15  # all 256 bits give 16
 
 
 def test_a_student_of_another_architecture_is_traced_and_the_judge_agrees(tmp_path):
