@@ -89,7 +89,7 @@ class OnnxGraph:
         """Make one call into another library, whose failure is the graph's fault."""
         try:
             return parsed(function, *arguments)
-        except Damage as error:
+        except (Damage, MemoryError) as error:  # a graph can ask for any amount of memory
             raise UnsupportedModel(f"{self._path} cannot be run ({str(error)[:200]})") from error
 
 

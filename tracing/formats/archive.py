@@ -48,10 +48,7 @@ def open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
 
 def read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
     with open_member(archive, member) as stream:
-        data = parsed(stream.read, member.file_size)  # with no size, zlib would inflate past it
-    if len(data) != member.file_size:
-        raise Damage("it is shorter than the archive says")
-    return data
+        return parsed(stream.read, member.file_size)  # with no size, zlib would inflate past it
 
 
 def data_offset(file: MappedFile, member: zipfile.ZipInfo) -> int:

@@ -12,7 +12,7 @@ import torch
 from onnx import helper
 
 from ml_adapters.blackbox.onnx_graph import OnnxGraph
-from tests.tracing.formats.exports import onnx_model, perceptron, write_gguf
+from tests.tracing.formats.exports import FLOAT, onnx_model, perceptron, write_gguf
 from tests.tracing.formats.mutations import MUTATIONS
 from tests.tracing.formats.samples import read
 from tracing import open_model, write_model
@@ -96,6 +96,19 @@ def test_our_own_bug_is_not_taken_for_a_graph_that_cannot_run(tmp_path, function
     planted = mock.patch(f"ml_adapters.blackbox.onnx_graph.{function}", side_effect=bug("ours"))
     with planted, pytest.raises(bug, match="ours"):
         OnnxGraph(tmp_path / "m")(np.ones((3, 32), np.float32))
+
+
+def test_an_output_whose_shape_changes_from_batch_to_batch_is_dropped(tmp_path):
+    nodes = [
+        helper.make_node("Unique", ["x"], ["ragged"], axis=1),
+        helper.make_node("Identity", ["x"], ["even"]),
+    ]
+    x, *outputs = (
+        helper.make_tensor_value_info(n, FLOAT, [1, None]) for n in ("x", "ragged", "even")
+    )
+    onnx.save(onnx_model(nodes, {}, [x], outputs), tmp_path / "m")
+    probes = np.array([[1, 1], [1, 2]], np.float32)
+    assert np.array_equal(OnnxGraph(tmp_path / "m")(probes), [probes])
 
 
 @pytest.mark.parametrize("failure", [MemoryError(), OSError(5, "Input/output error")])

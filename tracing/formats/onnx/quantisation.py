@@ -102,6 +102,7 @@ def restore_weights(nodes: Sequence[NodeProto], constants: Mapping[str, OnnxCons
 
 
 def _restore_inputs(node: NodeProto, graph: _NodeLinks) -> None:
+    """`given[i]` is the node's input i, as its operator numbers them, if that is a constant."""
     operator = str(node.op_type)  # protobuf gives bytes for a name that is not UTF-8
     given = [graph.input(node, index) for index in range(9)]
     options = {attribute.name: attribute.i for attribute in node.attribute}

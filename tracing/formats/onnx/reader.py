@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     import onnx
 else:
     onnx = require("onnx", "onnx", "reading ONNX")
+
+_Scope: TypeAlias = ChainMap[str, OnnxConstant]
 
 # Two or four of these fill a byte.
 _PACKED = {"int4": 2, "uint4": 2, "float4_e2m1fn": 2, "int2": 4, "uint2": 4}
@@ -45,14 +47,15 @@ def read_onnx(contents: Contents) -> Callable[[], Layout]:
     for constant in collector.ordered():
         weight = constant.dequantised or constant
         contents.add(constant.name, weight.spec, weight.load, constant.unpacked)
-    if collector.external_problems and not any(
-        len(spec.shape) > 1 for spec in contents.specs.values()
-    ):
+    has_weights = any(len(spec.shape) > 1 for spec in contents.specs.values())
+    if collector.external_problems and not has_weights:
         raise MalformedInput(f"{contents.path}: {collector.external_problems[0]}")
     return no_layout(contents.path)
 
 
 class _ConstantCollector:
+    """Walks a graph and its subgraphs. A `scope` holds the constants that a node can see."""
+
     def __init__(self, contents: Contents) -> None:
         self._contents = contents
         self._found: list[OnnxConstant] = []
@@ -63,7 +66,7 @@ class _ConstantCollector:
         constants = dict.fromkeys([*self._used, *self._found])
         return (constant for constant in constants if not constant.is_scale)
 
-    def read_graph(self, graph: onnx.GraphProto, outer: ChainMap[str, OnnxConstant]) -> None:
+    def read_graph(self, graph: onnx.GraphProto, outer: _Scope) -> None:
         scope = outer.new_child()
         for tensor in graph.initializer:
             self._define(tensor.name, partial(self._dense, tensor), scope)
@@ -71,9 +74,7 @@ class _ConstantCollector:
             self._define(sparse.values.name, partial(self._sparse, sparse), scope)
         self.read_nodes(graph.node, scope)
 
-    def read_nodes(
-        self, nodes: Iterable[onnx.NodeProto], scope: ChainMap[str, OnnxConstant]
-    ) -> None:
+    def read_nodes(self, nodes: Iterable[onnx.NodeProto], scope: _Scope) -> None:
         nodes = list(nodes)
         for node in nodes:
             self._used.update((scope[name], None) for name in node.input if name in scope)
@@ -87,9 +88,7 @@ class _ConstantCollector:
                     self.read_graph(graph, scope)
         restore_weights(nodes, scope)
 
-    def _define(
-        self, name: str, make: Callable[[str], OnnxConstant], scope: ChainMap[str, OnnxConstant]
-    ) -> None:
+    def _define(self, name: str, make: Callable[[str], OnnxConstant], scope: _Scope) -> None:
         name = name if isinstance(name, str) else repr(name)  # bytes, if it is not UTF-8
         try:
             scope[name] = make(name)
@@ -112,9 +111,8 @@ class _ConstantCollector:
             raise Damage("it does not name its data file")
         offset = parsed(int, fields.get("offset", "0"))
         path = self._external(fields["location"], offset, size)
-        return OnnxConstant(
-            name, spec, partial(_load_external, tensor, path, offset, size, spec), size
-        )
+        load = partial(_load_external, tensor, path, offset, size, spec)
+        return OnnxConstant(name, spec, load, size)
 
     def _sparse(self, sparse: onnx.SparseTensorProto, name: str) -> OnnxConstant:
         values, indices = self._dense(sparse.values, name), self._dense(sparse.indices, name)

@@ -102,12 +102,8 @@ class PrunedCheckpoint:
     def _same_container(self, node: Any, kept: dict[Any, Any]) -> Any:
         if not isinstance(node, dict):  # a sequence keeps its length, so that its indices hold
             return type(node)(kept.get(index) for index in range(len(node)))
-        copy = type(node)(kept)
-        if (
-            isinstance(node, PickledOrderedDict)
-            and isinstance(copy, PickledOrderedDict)
-            and self._is_plain(node.state)
-        ):
+        copy: Any = type(node)(kept)
+        if isinstance(node, PickledOrderedDict) and self._is_plain(node.state):
             copy.state = node.state  # the versions of the modules, which load_state_dict reads
         return copy
 

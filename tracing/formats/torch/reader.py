@@ -41,6 +41,8 @@ _KEPT_SUFFIXES = (*FORMATS["torch"].suffixes, ".tar")  # as in checkpoint.pth.ta
 
 @dataclass(frozen=True)
 class _Checkpoint:
+    """What the pickle holds, and the way to the storages that lie outside it."""
+
     root: Any
     pickle_size: int
     sizes: dict[str, int]  # of each storage, in bytes
@@ -48,7 +50,7 @@ class _Checkpoint:
 
     def load(self, view: StorageView) -> Array:
         dtype = view.spec.dtype
-        if 0 in view.spec.shape:  # its offset may lie anywhere
+        if not view.span:  # its offset may lie anywhere
             return np.empty(view.spec.shape, dtype)
         start = view.offset * dtype.itemsize
         return view.over(self.read(view.storage, start, TensorSpec(dtype, (view.span,))))
@@ -153,7 +155,10 @@ def _open_zip(contents: Contents, file: MappedFile) -> _Checkpoint:
         if member.compress_type == zipfile.ZIP_STORED:
             elements = file.array(data_offset(file, member) + start, spec)
         else:
-            elements = np.frombuffer(inflate(member), spec.dtype, spec.size, start)
+            data = inflate(member)
+            if start + spec.nbytes > len(data):
+                raise Damage("it is shorter than the archive says")
+            elements = np.frombuffer(data, spec.dtype, spec.size, start)
         return elements.byteswap() if swapped else elements
 
     return _Checkpoint(root, size, {key: m.file_size for key, m in storages.items()}, read)

@@ -1,7 +1,6 @@
 """How `torch.save` spells a tensor: a strided view of a storage that lies outside the pickle."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,8 +40,7 @@ _MOST_WRAPPERS = 4
 _DENSE = {_REBUILD + kind for kind in ("tensor", "tensor_v2", "tensor_v3", "qtensor")}
 
 
-@dataclass(frozen=True)
-class StorageView:
+class StorageView(NamedTuple):
     """Offset and strides count elements. Two tensors with equal views are tied."""
 
     storage: str
@@ -51,12 +49,7 @@ class StorageView:
     strides: tuple[int, ...]
     negated: bool
     conjugated: bool
-
-    @property
-    def span(self) -> int:
-        """How many elements lie from the first to the last, both included."""
-        steps = zip(self.spec.shape, self.strides, strict=True)
-        return 1 + sum((size - 1) * stride for size, stride in steps) if self.spec.size else 0
+    span: int  # how many elements lie from the first to the last, both included
 
     def over(self, elements: Array) -> Array:
         """Lay the view over its `span` elements. NumPy checks that it stays inside them."""
@@ -115,7 +108,9 @@ def view_of(tensor: Call) -> StorageView:
     check_shape(spec.shape)
     # PyTorch puts off negating and conjugating, and saves a flag instead.
     flags = rest[-1] if rest and type(rest[-1]) is dict and dtype.kind != "b" else {}
-    return StorageView(key, spec, offset, tuple(strides), "neg" in flags, "conj" in flags)
+    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    span = 0 if 0 in shape else last + 1
+    return StorageView(key, spec, offset, tuple(strides), "neg" in flags, "conj" in flags, span)
 
 
 def quantiser_of(tensor: Call) -> tuple[Any, Any, int] | None:
