@@ -1,4 +1,4 @@
-"""The manual is true: its snippets run, its links resolve, and it lists every option."""
+"""The manual is true: its snippets run, its links and paths exist, and it lists every option."""
 
 import os
 import re
@@ -16,6 +16,10 @@ from zkcred_cli.main import main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+ALL_PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("spec/**/*.md")]
+REPOSITORY_PATH = re.compile(
+    r"(benchmarks|docs|examples|ml_adapters|spec|tests|tracing|zkcred\w*)/"
+)
 BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 # Runs one page's blocks in order: Python in one namespace, and each shell block in its own shell.
@@ -56,16 +60,28 @@ def test_every_snippet_runs(page, tmp_path):
 
 
 def test_every_relative_link_resolves():
-    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("spec/**/*.md")]
     links = [
         (page, target)
-        for page in pages
+        for page in ALL_PAGES
         for target in re.findall(r"\]\(([\w./-]+\.\w+|[\w./-]+/)(?:#[^)]*)?\)", text(page))
     ]
     assert links
     assert not [
         (page.name, target) for page, target in links if not (page.parent / target).exists()
     ]
+
+
+def words_in_backticks():
+    for page in ALL_PAGES:
+        for quoted in re.findall(r"`([^`\n]+)`", text(page)):
+            for word in quoted.split():
+                yield page.name, word
+
+
+def test_every_path_in_backticks_exists():
+    paths = [(page, word) for page, word in words_in_backticks() if REPOSITORY_PATH.match(word)]
+    assert paths
+    assert not [(page, path) for page, path in paths if not (ROOT / path).exists()]
 
 
 def commands(group):
