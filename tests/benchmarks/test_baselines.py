@@ -28,7 +28,9 @@ def study():
 
 def trained(kind, study):
     method = kind(study, CLIENTS)
-    study.run(method, study.stations(CLIENTS))
+    # FedIPR's clients each pull the scales their own way, so its bits settle more slowly.
+    for _ in range(3 if kind is FedIPR else 1):
+        study.run(method, study.stations(CLIENTS))
     return method
 
 

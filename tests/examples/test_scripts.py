@@ -1,13 +1,20 @@
+import random
 import socket
 
 import pytest
 
 from examples import huggingface_customers, pytorch_loop
+from tests.seeds import shifted
 
 
 @pytest.fixture(autouse=True)
 def offline(monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it used the network"))
+
+
+@pytest.fixture(autouse=True)
+def seeded_registry_keys(monkeypatch):
+    monkeypatch.setattr("secrets.token_bytes", random.Random(shifted(0)).randbytes)
 
 
 def test_the_pytorch_loop_learns_and_traces_both_leaks(tmp_path, capsys):

@@ -27,7 +27,7 @@ def network(norm=nn.BatchNorm1d, width=4096):
 
 
 def test_ten_clients_train_their_marks_into_one_aggregate_and_pass_the_combined_check(keys):
-    x = np.random.default_rng(0).normal(size=(700, 4)).astype(np.float32)
+    x = np.random.default_rng(0).normal(size=(2500, 4)).astype(np.float32)
     data = Split(x, (x[:, 0] * x[:, 1] > 0).astype(np.int64))
     model, clients = network(), keys[:10]
     server, losses = (

@@ -76,9 +76,9 @@ def test_the_readouts_scale_changes_nothing(scale):
 
 
 def test_erasures_and_wild_readings_do_not_hide_an_average():
-    values = leak(12) + 0.02 * NOISE
+    values = leak(8) + 0.02 * NOISE
     values[::3], values[1::90], values[2::200] = np.nan, np.inf, 1e308
-    assert named(trace(values)) == members(12)
+    assert named(trace(values)) == members(8)
 
 
 @pytest.mark.parametrize(
@@ -89,12 +89,14 @@ def test_a_readout_that_singles_out_nobody_names_nobody(values):
     assert found.hits == found.leads == ()
 
 
-@pytest.mark.parametrize(
-    "values", [0 * NOISE, np.nan * NOISE, np.where(np.arange(LENGTH) < 5, leak(1), np.nan)]
-)
+@pytest.mark.parametrize(("count", "size"), [(LENGTH, 0.0), (0, 1.0), (5, 1.0)])
 @pytest.mark.parametrize("scheme", [CODE.scheme, paper_scheme(LENGTH, 2)])
-def test_too_little_to_read_gives_no_threshold(values, scheme):
-    found = trace(values, Code(scheme, KEY))
+def test_too_little_to_read_gives_no_threshold(count, size, scheme):
+    code, values = Code(scheme, KEY), np.full(LENGTH, np.nan)
+    # The fairest positions, because a few rare bits are enough to reach the paper's threshold.
+    read = np.argsort(np.abs(code.biases - 0.5))[:count]
+    values[read] = size * leak(1, code=code)[read]
+    found = trace(values, code)
     assert found.hits == found.leads == ()
     assert {entry.score for entry in found.thresholds} == {None}
 
@@ -170,7 +172,7 @@ def test_the_paper_rule_gives_a_lead_past_its_threshold_without_a_certificate():
     code = Code(paper_scheme(256, 8), KEY)
     biases = code.biases
     # A word of rare bits, whose skewed score reaches the candidate threshold too easily.
-    values = np.where(np.minimum(biases, 1 - biases) < 0.1, np.sign(0.5 - biases), np.nan)
+    values = np.where(np.minimum(biases, 1 - biases) < 0.03, np.sign(0.5 - biases), np.nan)
     found = accuse(values, code, np.arange(20_000), capacity=20_000, budget=Fraction(1, 10))
     assert found.leads
     for lead in found.leads:

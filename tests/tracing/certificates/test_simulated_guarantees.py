@@ -27,7 +27,8 @@ def test_innocents_are_named_no_more_often_than_the_budget_allows(scheme, attack
 
 
 def test_the_same_test_fails_when_a_decoder_peeks_at_the_row():
-    assert not with_peeking(1000)["passes"]
+    # Peeking raises the rate only to 0.086, which 1,000 keys would miss in one run of ten.
+    assert not with_peeking(3000)["passes"]
 
 
 def test_reports_teach_an_attacker_nothing_unless_they_show_the_victims_score():

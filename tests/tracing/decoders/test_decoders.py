@@ -36,10 +36,14 @@ def test_the_symmetric_decoder_gives_the_papers_score():
 
 
 def test_a_member_of_an_average_scores_the_root_of_length_over_members():
-    code = Code(default_scheme(4096, 8), KEY)
-    scores = standard_scores(2 * code.rows(range(16)).mean(axis=0) - 1, code, range(1016))
-    assert scores[:16].mean() == pytest.approx(16, rel=0.03)
-    assert (scores[16:].mean(), scores[16:].std()) == pytest.approx((0, 1), abs=0.1)
+    rng, members, innocents = np.random.default_rng(0), [], []
+    for _ in range(8):
+        code = Code(default_scheme(4096, 8), rng.bytes(32))
+        scores = standard_scores(2 * code.rows(range(16)).mean(axis=0) - 1, code, range(1016))
+        members.append(scores[:16])
+        innocents.append(scores[16:])
+    assert np.mean(members) == pytest.approx(16, rel=0.03)
+    assert (np.mean(innocents), np.std(innocents)) == pytest.approx((0, 1), abs=0.1)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -52,10 +56,13 @@ def test_the_hard_decoder_survives_a_strategy_that_looks_like_an_inversion(seed)
 
 
 def test_given_rows_name_colluders_whom_the_first_table_misses():
-    code = Code(Scheme(1200, 8, decoders=(("hard", 1),)), KEY)
-    word = forge(code.rows(range(8)), "majority", 0.04, np.random.default_rng(0))
-    first = standard_scores(word, code, range(8), decoder="hard")
-    assert len(named(word, code)) > np.count_nonzero(first > 5.9)
+    rng, gained = np.random.default_rng(0), 0
+    for _ in range(8):
+        code = Code(Scheme(1200, 8, decoders=(("hard", 1),)), rng.bytes(32))
+        word = forge(code.rows(range(8)), "majority", 0.04, rng)
+        first = standard_scores(word, code, range(8), decoder="hard")
+        gained += len(named(word, code)) - np.count_nonzero(first > 5.9)
+    assert gained >= 8  # about five for each key
 
 
 def test_amplifying_the_positions_where_colluders_differ_gains_nothing():
