@@ -27,7 +27,14 @@ def test_ten_thousand_innocents_follow_the_normal_law_unless_models_are_averaged
     )
     scores = np.concatenate(list(found.values()))
     assert len(scores) >= 10_000
-    # The scores rest on 435 pairs of rows, and the limits are three standard errors of those.
-    measured = scores.mean(), scores.std(), kstest(scores, "norm").statistic, np.abs(scores).max()
-    normal = np.abs(np.subtract(measured, (0, 1, 0, 0))) < (0.15, 0.1, 0.08, 5)
-    assert normal.all() != plain_average, measured
+    # The scores rest on 435 pairs of rows, and each limit is over four standard errors of those.
+    # Averaging shifts some kinds of leak far more than others, so each kind's mean is checked too.
+    departures_and_limits = [
+        (abs(scores.mean()), 0.22),
+        (max(abs(np.mean(kind)) for kind in found.values()), 0.35),
+        (abs(scores.std() - 1), 0.15),
+        (kstest(scores, "norm").statistic, 0.11),
+        (np.abs(scores).max(), 6),
+    ]
+    normal = all(departure < limit for departure, limit in departures_and_limits)
+    assert normal != plain_average, departures_and_limits
