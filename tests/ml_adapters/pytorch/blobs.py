@@ -69,7 +69,7 @@ def logits(model, inputs):
 
 
 def accuracy(model):
-    x, y = sample(20_000, 3)
+    x, y = sample(100_000, 3)  # enough to measure a cost of a tenth of a point
     return float(np.mean(logits(model, x).argmax(1) == y))
 
 

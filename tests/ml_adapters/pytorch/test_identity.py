@@ -27,7 +27,7 @@ def network(norm=nn.BatchNorm1d, width=4096):
 
 
 def test_ten_clients_train_their_marks_into_one_aggregate_and_pass_the_combined_check(keys):
-    x = np.random.default_rng(0).normal(size=(2500, 4)).astype(np.float32)
+    x = np.random.default_rng(0).normal(size=(4000, 4)).astype(np.float32)
     data = Split(x, (x[:, 0] * x[:, 1] > 0).astype(np.int64))
     model, clients = network(), keys[:10]
     server, losses = (
@@ -36,13 +36,13 @@ def test_ten_clients_train_their_marks_into_one_aggregate_and_pass_the_combined_
     )
     rounds = federate(
         model,
-        shards(data[:500], 10),
+        shards(data[:2000], 10),
         server,
-        Schedule(8, epochs=2, batch=16),
+        Schedule(8, epochs=2, batch=50),
         penalty=lambda client, _: losses[client](),
     )
     assert len(list(rounds)) == 8
-    assert accuracy(load(model, server.state), data[500:]) > 85
+    assert accuracy(load(model, server.state), data[2000:]) > 85
     for key in clients:
         identity_marks.verify(key.public_key, identity_marks.prove(key, server.state), server.state)
     with pytest.raises(zkcred.InvalidProof, match="not in the model"):

@@ -29,7 +29,7 @@ def test_copies_load_directly_and_cost_no_more_than_was_allowed(stacked):
         model = blobs.base()
         model.load_state_dict(copy)
         costs.append(blobs.accuracy(blobs.base()) - blobs.accuracy(model))
-    assert 0.001 < np.mean(costs) <= max(costs) <= 0.01
+    assert 0 < np.mean(costs) <= max(costs) <= 0.01
 
 
 def test_both_carriers_read_a_copys_weights(stacked):

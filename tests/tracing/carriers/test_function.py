@@ -38,8 +38,10 @@ def test_the_mark_has_the_strength_asked_for_and_reads_from_weights_and_answers(
     answers = logits(probes, embedding.model)
     assert np.std(answers - logits(probes, base)) == pytest.approx(0.2, rel=0.25)
     np.testing.assert_allclose(embedding.read_back(embedding.model), 2.0 * row - 1, atol=0.01)
-    for readout in (carrier.read(embedding.model), carrier.read_answers(answers, Observed.SCORES)):
-        assert np.corrcoef(readout.values, row)[0, 1] > 0.9
+    assert np.corrcoef(carrier.read(embedding.model).values, row)[0, 1] > 0.95
+    # The ridge penalty blurs even exact answers: to 0.90, give or take 0.025, with 60 classes.
+    from_answers = carrier.read_answers(answers, Observed.SCORES)
+    assert np.corrcoef(from_answers.values, row)[0, 1] > {4: 0.95, 60: 0.78}[classes]
 
 
 def test_a_mark_that_outweighs_the_head_is_still_read_from_it():
