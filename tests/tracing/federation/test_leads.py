@@ -124,7 +124,7 @@ def test_a_round_copy_cannot_hide_behind_anothers_final_copy(run):
     ],
 )
 def test_a_disguised_copy_of_a_base_that_was_not_kept_is_still_a_lead(run, disguise):
-    assert 19 not in run.registry.get_release("run-rounds").carrier("rounds").history.rounds()
+    assert 19 not in run.registry.get_release("run-rounds").carrier("rounds").folder.rounds()
     assert leads(run, disguise(run.sent[19]["carol"])) == ["carol"]
 
 
