@@ -78,24 +78,22 @@ class MarkFilter(Filter):  # type: ignore[misc]
             copy, delivery = federation.relay(site, dxo.data)
             run.latest[site, task.task.name] = task.id, delivery
         # All sites share the task's payload, so nothing in it is changed.
-        return DXO(DataKind.WEIGHTS, _like(dxo.data, copy), dict(dxo.meta)).update_shareable(
-            outgoing
-        )
+        marked = DXO(DataKind.WEIGHTS, _like(dxo.data, copy), dict(dxo.meta))
+        return marked.update_shareable(outgoing)
 
     def _join(self, weights: Model, fl_ctx: FLContext) -> _Run:
         with _starting:
             run: _Run | None = fl_ctx.get_prop(_RUN)
             if run is None:
-                run = _Run(
-                    Federation.resume(
-                        Registry.open(self.registry),
-                        weights,
-                        name=self._name or f"nvflare-{fl_ctx.get_job_id()}",
-                        colluders=self.colluders,
-                        exclude=self.exclude,
-                        trained_on=self.trained_on,
-                    )
+                federation = Federation.resume(
+                    Registry.open(self.registry),
+                    weights,
+                    name=self._name or f"nvflare-{fl_ctx.get_job_id()}",
+                    colluders=self.colluders,
+                    exclude=self.exclude,
+                    trained_on=self.trained_on,
                 )
+                run = _Run(federation)
                 fl_ctx.set_prop(_RUN, run, private=True, sticky=True)
             return run
 
@@ -109,7 +107,8 @@ class UnmarkFilter(DXOFilter):  # type: ignore[misc]
     def process_dxo(self, dxo: DXO, shareable: Shareable, fl_ctx: FLContext) -> DXO | None:
         run: _Run | None = fl_ctx.get_prop(_RUN)
         task_id = shareable.get_header(ReservedHeaderKey.TASK_ID)
-        delivery = dict(list(run.latest.values())).get(task_id) if run else None
+        latest = list(run.latest.values()) if run else []  # a copy, since other threads add to it
+        delivery = dict(latest).get(task_id)
         if run is None or delivery is None:
             raise MalformedInput(
                 "these weights answer no task that MarkFilter has just marked, so their mark "

@@ -1,51 +1,33 @@
 """Fingerprint copies of a model, trace a leak, and certify the finding."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from zkcred.lazy import lazy_export
+from zkcred.lazy import export_lazily
 
 if TYPE_CHECKING:
-    from tracing.federation import Federation
-    from tracing.formats import open_model, write_model
-    from tracing.judgement.replay import Judgement, judge
-    from tracing.records.finding import Finding, Verdict
-    from tracing.records.receipts import Receipt
-    from tracing.records.suspects import Answers
-    from tracing.registry.registry import Registry
-    from tracing.registry.release import Release
+    from tracing.federation import Federation as Federation
+    from tracing.formats import open_model as open_model
+    from tracing.formats import write_model as write_model
+    from tracing.judgement.replay import Judgement as Judgement
+    from tracing.judgement.replay import judge as judge
+    from tracing.records.finding import Finding as Finding
+    from tracing.records.finding import Verdict as Verdict
+    from tracing.records.receipts import Receipt as Receipt
+    from tracing.records.suspects import Answers as Answers
+    from tracing.registry.registry import Registry as Registry
+    from tracing.registry.release import Release as Release
 
-__all__ = [
-    "Answers",
-    "Federation",
-    "Finding",
-    "Judgement",
-    "Receipt",
-    "Registry",
-    "Release",
-    "Verdict",
-    "judge",
-    "open_model",
-    "write_model",
-]
-
-_HOMES = {
-    "Answers": "records.suspects",
-    "Federation": "federation",
-    "Finding": "records.finding",
-    "Judgement": "judgement.replay",
-    "Receipt": "records.receipts",
-    "Registry": "registry.registry",
-    "Release": "registry.release",
-    "Verdict": "records.finding",
-    "judge": "judgement.replay",
-    "open_model": "formats",
-    "write_model": "formats",
-}
-
-
-def __getattr__(name: str) -> Any:
-    return lazy_export(__name__, _HOMES, name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+export_lazily(
+    __name__,
+    Answers="tracing.records.suspects",
+    Federation="tracing.federation",
+    Finding="tracing.records.finding",
+    Judgement="tracing.judgement.replay",
+    Receipt="tracing.records.receipts",
+    Registry="tracing.registry.registry",
+    Release="tracing.registry.release",
+    Verdict="tracing.records.finding",
+    judge="tracing.judgement.replay",
+    open_model="tracing.formats",
+    write_model="tracing.formats",
+)

@@ -215,13 +215,13 @@ def data_free(colluders: int = 8, seed: int = 0) -> list[Attack]:
     return battery
 
 
-def severe(colluders: int = 8, seed: int = 0) -> list[Attack]:
+def severe(colluders: int = 8) -> list[Attack]:
     """Attacks that show where tracing ends. Those on one copy also ruin most models."""
     many = 4 * colluders
     return [
         alone("int2", partial(quantised, bits=2)),
         alone("99% of weights pruned", partial(pruned, share=0.99)),
-        alone("100% noise", partial(noisy, level=1.0, seed=seed)),
+        alone("100% noise", partial(noisy, level=1.0)),
         Attack(f"int4 average of {many}", many, lambda copies: quantised(average(copies), 4)),
         Attack(f"median of {many}", many, median),
     ]

@@ -97,12 +97,12 @@ def paper_scheme(length: int, colluders: int, rule: Rule = "candidate") -> Schem
     return Scheme(length, colluders, "arcsine", (("symmetric", 1),), (1, 1), rule)
 
 
-def linear_scheme(length: int, colluders: int = 8) -> Scheme:
+def linear_scheme(length: int) -> Scheme:
     """Fair bits and the soft decoder, for a carrier whose positions colluders cannot tell apart.
 
     Three colluders who can act on single positions defeat it.
     """
-    return Scheme(length, colluders, "uniform", (("soft", 1),))
+    return Scheme(length, colluders=8, law="uniform", decoders=(("soft", 1),))
 
 
 def bias_law(scheme: Scheme) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

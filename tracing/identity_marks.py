@@ -138,9 +138,8 @@ def imprint(
         )
     rows = np.concatenate([signed_directions(key, sizes, marking) for key in public_keys])
     scales = np.concatenate(list(layers.values()))
-    scales += _least_change(
-        rows, marking.margin - rows @ scales.astype(np.float32), marking.margin / 10
-    )
+    shortfalls = marking.margin - rows @ scales.astype(np.float32)
+    scales += _least_change(rows, shortfalls, marking.margin / 10)
     marked = dict(model) | {
         name: layer.astype(model[name].dtype)
         for name, layer in zip(layers, _layers(scales, sizes), strict=True)

@@ -3,7 +3,6 @@
 Numba loads with the first secret key or verification, and gmpy2 with `zkcred.identity`.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from zkcred import login
@@ -19,17 +18,11 @@ from zkcred.errors import (
     ZkcredError,
 )
 from zkcred.keys import PublicKey, Purpose, SecretKey
+from zkcred.lazy import export_lazily
 from zkcred.model_digest import ModelHasher, digest
 
 if TYPE_CHECKING:
     from zkcred import identity
-else:
-
-    def __getattr__(name):
-        if name == "identity":
-            return import_module("zkcred.identity")
-        raise AttributeError(f"module 'zkcred' has no attribute {name!r}")
-
 
 __all__ = [
     "BudgetSpent",
@@ -50,3 +43,5 @@ __all__ = [
     "login",
     "verify_all",
 ]
+
+export_lazily(__name__, identity="zkcred.identity")

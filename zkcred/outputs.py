@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias
 
@@ -64,11 +64,8 @@ def sync(path: Path) -> None:
 
 def _publish(draft: Path, path: Path, overwrite: bool) -> None:
     if not overwrite and draft.is_file():
-        try:
+        with suppress(OSError):  # the path is taken, or this file system has no hard links
             os.link(draft, path)  # unlike a rename, fails if another process got there first
-        except OSError:  # it did, or this file system has no hard links
-            pass
-        else:
             return
     require_free(path, overwrite=overwrite)
     draft.replace(path)

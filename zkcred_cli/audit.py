@@ -12,7 +12,7 @@ from tracing import progress
 from tracing.formats import Limits
 from zkcred.errors import MalformedInput
 from zkcred.outputs import require_free, write_bytes
-from zkcred_cli.options import force_option, json_option, limit_options
+from zkcred_cli.options import PATH, force_option, json_option, limit_options
 
 if TYPE_CHECKING:
     from tracing.audit import Audit
@@ -21,15 +21,13 @@ _RELEASE_TERMS = ("colluders", "capacity", "exclude")
 _BAR = 16
 
 
-@click.command(context_settings={"show_default": True})
-@click.argument("source", metavar="MODEL | REG", type=click.Path(path_type=Path))
+@click.command()
+@click.argument("source", metavar="MODEL | REG", type=PATH)
 @click.argument("version", metavar="[V]", required=False)
 @click.option("--colluders", default=8, help="The largest coalition to plan for.")
 @click.option("--capacity", default=1000, help="Most recipients.")
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Tensors to leave unmarked.")
-@click.option(
-    "--plot", "picture", metavar="FILE.svg", type=click.Path(path_type=Path), help="Write a plot."
-)
+@click.option("--plot", "picture", metavar="FILE.svg", type=PATH, help="Write a plot.")
 @json_option
 @force_option
 @limit_options

@@ -11,18 +11,16 @@ from tracing.progress import shown, track
 from tracing.registry.names import file_stem
 from zkcred.errors import MalformedInput
 from zkcred.outputs import require_free
-from zkcred_cli.options import force_option, limit_options, registry_argument
+from zkcred_cli.options import PATH, force_option, limit_options, registry_argument
 
 _LISTED = 10
 
 
 @click.command()
 @registry_argument
-@click.argument("model", type=click.Path(path_type=Path))
+@click.argument("model", type=PATH)
 @click.option("--name", required=True, metavar="V", help="What to call the release.")
-@click.option(
-    "--colluders", default=8, show_default=True, help="The largest coalition to plan for."
-)
+@click.option("--colluders", default=8, help="The largest coalition to plan for.")
 @click.option(
     "--capacity", type=int, help="Most recipients.  [default: twice the roster, at least 1,000]"
 )
@@ -81,7 +79,7 @@ def release(
 @click.option(
     "--all", "everyone", is_flag=True, help="Write OUT/NAME.<ext> for all but the revoked."
 )
-@click.option("-o", "--output", metavar="OUT", required=True, type=click.Path(path_type=Path))
+@click.option("-o", "--output", metavar="OUT", required=True, type=PATH)
 @force_option
 def issue(
     folder: Path, version: str, to: str | None, everyone: bool, output: Path, force: bool
@@ -95,8 +93,8 @@ def issue(
     with shown():
         for name, path in track(targets.items(), "Issuing"):
             source.save(name, path, overwrite=force)
-    whom = f"{len(targets):,} recipient{'s' * (len(targets) != 1)}" if to is None else to
-    click.echo(f"Issued {source.name} to {whom}: {output}")
+    counted = "1 recipient" if len(targets) == 1 else f"{len(targets):,} recipients"
+    click.echo(f"Issued {source.name} to {to or counted}: {output}")
 
 
 def _everyone(registry: Registry, source: Release, folder: Path, force: bool) -> dict[str, Path]:

@@ -10,17 +10,17 @@ import zkcred
 from tracing import open_model
 from tracing.formats import Limits
 from zkcred.outputs import require_free, write_bytes
-from zkcred_cli.options import force_option, limit_options
+from zkcred_cli.options import PATH, force_option, limit_options
 
 PASSPHRASE_VARIABLE = "ZKCRED_PASSPHRASE"
 _MAX_PROOF_BYTES = 1 << 20  # far above any proof, so a longer file fails on its length
 _NOT_A_WHOLE_PROOF = "format", "version", "length"
 
-_PATH = click.Path(path_type=Path)
-_model_option = click.option("--model", type=_PATH, required=True, help="A model file or folder.")
+_model_option = click.option("--model", type=PATH, required=True, help="A model file or folder.")
 _context_option = click.option(
     "--context",
     default="",
+    show_default=False,
     help="Text that prover and verifier agree on, such as a nonce that the verifier chose.",
 )
 
@@ -32,13 +32,7 @@ _context_option = click.option(
     is_flag=True,
     help=f"Ask for a passphrase, and encrypt the key. Setting {PASSPHRASE_VARIABLE} does too.",
 )
-@click.option(
-    "--category",
-    type=click.Choice([1, 5]),
-    default=1,
-    show_default=True,
-    help="NIST security category.",
-)
+@click.option("--category", type=click.Choice([1, 5]), default=1, help="NIST security category.")
 @force_option
 def keygen(path: str, lock: bool, category: int, force: bool) -> None:
     """Make a credential: PATH.key, which stays secret, and PATH.pub."""
@@ -58,10 +52,10 @@ def keygen(path: str, lock: bool, category: int, force: bool) -> None:
 
 
 @click.command()
-@click.option("--key", type=_PATH, required=True, help="Your .key file.")
+@click.option("--key", type=PATH, required=True, help="Your .key file.")
 @_model_option
 @_context_option
-@click.option("-o", "--output", type=_PATH, required=True, help="The proof to write.")
+@click.option("-o", "--output", type=PATH, required=True, help="The proof to write.")
 @force_option
 @limit_options
 def prove(key: Path, model: Path, context: str, output: Path, force: bool, limits: Limits) -> None:
@@ -76,8 +70,8 @@ def prove(key: Path, model: Path, context: str, output: Path, force: bool, limit
 
 
 @click.command()
-@click.argument("proof", type=_PATH)
-@click.option("--public", type=_PATH, required=True, help="The prover's .pub file.")
+@click.argument("proof", type=PATH)
+@click.option("--public", type=PATH, required=True, help="The prover's .pub file.")
 @_model_option
 @_context_option
 @limit_options

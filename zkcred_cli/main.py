@@ -1,15 +1,17 @@
 """The command group: lazy subcommands, and the mapping from errors to exit statuses."""
 
 import io
+import logging
 import sys
+from functools import partial
 from pkgutil import resolve_name
 from typing import Any, NoReturn
 
 import click
 
 from zkcred.errors import InvalidEvidence, InvalidProof, ZkcredError
-from zkcred_cli.notices import showing_notices
 
+_SETTINGS = {"help_option_names": ["-h", "--help"], "show_default": True}  # of every command
 # In the order in which a newcomer needs them. A module is imported only when its command runs.
 _MODULES = {
     "demo": "demo",
@@ -68,11 +70,21 @@ class _Commands(click.Group):
             _refuse(f"{place}{error.strerror or error}", 2)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+class _Echo(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(record.getMessage(), err=True)
+
+
+@click.group(cls=_Commands, context_settings=_SETTINGS)
 @click.version_option(package_name="zkcred")
 @click.pass_context
 def main(ctx: click.Context) -> None:
     """Who leaked this model? Fingerprint copies, trace a leak, and certify the finding."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows cannot encode every name
         sys.stdout.reconfigure(errors="backslashreplace")
-    ctx.with_resource(showing_notices())
+    # Show the library's notices, such as that of a first compile, while the command runs.
+    logger, handler = logging.getLogger("zkcred"), _Echo()
+    ctx.call_on_close(partial(logger.setLevel, logger.level))
+    ctx.call_on_close(partial(logger.removeHandler, handler))
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)

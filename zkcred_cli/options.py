@@ -15,7 +15,9 @@ _LIMITS = {
     "max_unpacked_bytes": "Most that a compressed model file may unpack to.",
 }
 
-registry_argument = click.argument("folder", metavar="REG", type=click.Path(path_type=Path))
+PATH = click.Path(path_type=Path)
+
+registry_argument = click.argument("folder", metavar="REG", type=PATH)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 force_option = click.option("--force", is_flag=True, help="Overwrite an output file that exists.")
 
@@ -33,7 +35,6 @@ def limit_options(command: Callable[..., None]) -> Callable[..., None]:
             "--" + field.replace("_", "-"),
             type=click.IntRange(min=1),
             default=getattr(DEFAULT_LIMITS, field),
-            show_default=True,
             metavar="N",
             help=summary,
         )(with_limits)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from tracing.forecast import Forecast
 
 
-@click.command(context_settings={"show_default": True})
+@click.command()
 @click.option("--recipients", "--capacity", default=1000, help="The most copies to be issued.")
 @click.option("--colluders", default=8, help="The most recipients who pool their copies.")
 @click.option("--noise", default=DEFAULT_NOISE, help="The share of code bits read wrongly.")

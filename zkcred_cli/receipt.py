@@ -11,9 +11,7 @@ from tracing.formats import Limits
 from tracing.records.receipts import MAX_BYTES, parse_head
 from zkcred.outputs import require_free, write_bytes
 from zkcred_cli.credentials import load_secret_key
-from zkcred_cli.options import force_option, limit_options, registry_argument
-
-_FILE = click.Path(path_type=Path)
+from zkcred_cli.options import PATH, force_option, limit_options, registry_argument
 
 
 @click.group()
@@ -22,10 +20,10 @@ def receipt() -> None:
 
 
 @receipt.command()
-@click.option("--key", required=True, type=_FILE, help="The recipient's secret key.")
-@click.option("--model", required=True, type=_FILE, help="The copy, as it was received.")
+@click.option("--key", required=True, type=PATH, help="The recipient's secret key.")
+@click.option("--model", required=True, type=PATH, help="The copy, as it was received.")
 @click.option("--head", required=True, metavar="HEX", help="The operator's `zkcred head`.")
-@click.option("-o", "--output", metavar="RECEIPT", required=True, type=_FILE)
+@click.option("-o", "--output", metavar="RECEIPT", required=True, type=PATH)
 @force_option
 @limit_options
 def sign(key: Path, model: Path, head: str, output: Path, force: bool, limits: Limits) -> None:
@@ -41,7 +39,7 @@ def sign(key: Path, model: Path, head: str, output: Path, force: bool, limits: L
 
 @receipt.command()
 @registry_argument
-@click.argument("path", metavar="RECEIPT", type=_FILE)
+@click.argument("path", metavar="RECEIPT", type=PATH)
 def file(folder: Path, path: Path) -> None:
     """Verify RECEIPT and add it to the log."""
     registry = tracing.Registry.open(folder)

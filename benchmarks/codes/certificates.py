@@ -6,10 +6,11 @@ from functools import partial
 import numpy as np
 
 from benchmarks.harness import Cell, Experiment, Row, Settings, Table, main, time_calls
+from benchmarks.support.continuous_law import continuous_arcsine
 from tracing.certificates.accusation import candidate_table
 from tracing.certificates.certifier import InnocentScore
 from tracing.codes import Code, default_scheme, paper_scheme
-from tracing.forecast.completeness import continuous_arcsine, drawn_law, guarantee
+from tracing.forecast.completeness import drawn_law, guarantee
 from tracing.forecast.simulation import forge
 from tracing.judgement.checker import score_tail
 

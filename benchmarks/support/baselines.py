@@ -196,7 +196,7 @@ class Duw(Baseline):
         list(norm_layers(model.module).values())[-1].requires_grad_()
 
         def loss() -> Tensor | None:
-            logits = model.features(self._triggers[own]) @ self._decoder
+            logits = model.both(self._triggers[own])[0] @ self._decoder
             value = nn.functional.cross_entropy(logits, self._owners[own])
             return value if value > 0.1 else None
 
@@ -205,7 +205,7 @@ class Duw(Baseline):
     @torch.no_grad()
     def named(self, suspect: Model) -> set[int]:
         """The client with the most triggers decoded to it, if that is most of them."""
-        decoded = (self._classifier(suspect).features(self._triggers) @ self._decoder).argmax(1)
+        decoded = (self._classifier(suspect).both(self._triggers)[0] @ self._decoder).argmax(1)
         rates = (decoded == self._owners).float().view(self.clients, -1).mean(1)
         return {int(rates.argmax())} if rates.max() > 0.5 else set()
 

@@ -1,9 +1,9 @@
 """Flower: `Traced` wraps the server's strategy, and `TracedClientApp` replaces `ClientApp`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tracing.extras import require
-from zkcred.lazy import lazy_export
+from zkcred.lazy import export_lazily
 
 if TYPE_CHECKING:
     from ml_adapters.flower.client import TracedClientApp, credential_mod
@@ -12,16 +12,12 @@ if TYPE_CHECKING:
 
 __all__ = ["TraMarkStrategy", "Traced", "TracedClientApp", "credential_mod"]
 
+require("flwr", "flower", "A Flower federation")
 # A node starts a process for every message, and must not pay for the server's imports.
-_HOMES = {
-    "TraMarkStrategy": "tramark",
-    "Traced": "strategy",
-    "TracedClientApp": "client",
-    "credential_mod": "client",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        require("flwr", "flower", "A Flower federation")
-    return lazy_export(__name__, _HOMES, name)
+export_lazily(
+    __name__,
+    TraMarkStrategy="ml_adapters.flower.tramark",
+    Traced="ml_adapters.flower.strategy",
+    TracedClientApp="ml_adapters.flower.client",
+    credential_mod="ml_adapters.flower.client",
+)

@@ -56,11 +56,9 @@ class TracedClientApp(ClientApp):
 
 
 def _log_in(key: zkcred.SecretKey, challenge: object, context: Context) -> bytes:
-    from zkcred import login
-
     if not isinstance(challenge, bytes):
         raise MalformedInput("the server's login holds no challenge")
-    return login.respond(
+    return zkcred.login.respond(
         key,
         challenge,
         verifier=_setting(context, "zkcred-registry").strip().lower().encode(),

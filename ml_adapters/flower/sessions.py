@@ -16,6 +16,7 @@ from zkcred.errors import InvalidProof
 
 _PATIENCE = 60.0  # seconds that a round waits for a new node, and between a refusal and a retry
 _POLL = 0.25
+_REFUSED = "zkcred: node %d is refused: %s"
 _LIFETIME = 3600.0  # of a challenge: a node may be busy, or still installing the app
 
 
@@ -55,9 +56,8 @@ class Sessions:
             challenge = self._verifier.challenge(channel=self._channel(node))
             content = RecordDict({protocol.RECORD: ConfigRecord({"challenge": challenge})})
             self._retry_at[node] = time.monotonic() + _PATIENCE
-            for sent in filter(
-                None, self._grid.push_messages([Message(content, node, protocol.LOGIN)])
-            ):
+            message = Message(content, node, protocol.LOGIN)
+            for sent in filter(None, self._grid.push_messages([message])):
                 self._challenged[sent], self._retry_at[node] = node, float("inf")
 
     def _collect(self) -> None:
@@ -66,16 +66,14 @@ class Sessions:
             try:
                 key = self._verifier.authenticate(answer(reply), channel=self._channel(node))
             except zkcred.ZkcredError as error:
-                log(WARNING, "zkcred: node %d is refused: %s", node, error)
+                log(WARNING, _REFUSED, node, error)
                 self._retry_at[node] = time.monotonic() + _PATIENCE
                 continue
             self._nodes[key] = node  # and so replaces this credential's node from before a restart
             if recipient := self._registry.recipient_for(key):
                 log(INFO, "zkcred: node %d is %r", node, recipient.name)
             else:
-                log(
-                    WARNING, "zkcred: node %d is refused: its key is not enrolled, or revoked", node
-                )
+                log(WARNING, _REFUSED, node, "its key is not enrolled, or revoked")
 
     def _channel(self, node: int) -> bytes:
         return protocol.channel(self._grid.run.run_id, node)

@@ -86,9 +86,8 @@ class Traced(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         gate, _ = self._join(grid, arrays)
-        self._asked = gate.outgoing(
-            self.strategy.configure_train(server_round, arrays, config, gate)
-        )
+        messages = self.strategy.configure_train(server_round, arrays, config, gate)
+        self._asked = gate.outgoing(messages)
         return self._asked
 
     def aggregate_train(
@@ -144,9 +143,8 @@ class Traced(Strategy):
 
 def private_registry(registry: Registry | PathLike) -> Registry:
     """Open a registry, unless it lies in a Flower app, whose folder is published to every node."""
-    registry = (
-        registry if isinstance(registry, Registry) else Registry.open(Path(registry).expanduser())
-    )
+    if not isinstance(registry, Registry):
+        registry = Registry.open(Path(registry).expanduser())
     for folder in registry.path.parents:
         project = folder / "pyproject.toml"
         if project.is_file() and b"[tool.flwr.app" in project.read_bytes():

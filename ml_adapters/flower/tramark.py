@@ -64,10 +64,8 @@ class TraMarkStrategy(FedAvg):
         models, weights, contents = {}, {}, []
         for reply in self._check_and_log_replies(replies, is_train=True)[0]:
             client = clients[reply.metadata.src_node_id]
-            [arrays], [metrics] = (
-                reply.content.array_records.values(),
-                reply.content.metric_records.values(),
-            )
+            [arrays] = reply.content.array_records.values()
+            [metrics] = reply.content.metric_records.values()
             try:
                 models[client] = conformed(protocol.to_model(arrays), self.server.base)
             except MalformedInput as error:

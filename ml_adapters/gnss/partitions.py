@@ -28,11 +28,10 @@ def dirichlet_partition(
     owners = np.empty(len(labels), np.intp)
     for label in np.unique(labels):
         members = random.permutation(np.flatnonzero(labels == label))
-        shares = (
-            np.full(stations, 1 / stations)
-            if math.isinf(concentration)
-            else random.dirichlet(np.full(stations, concentration))
-        )
+        if math.isinf(concentration):
+            shares = np.full(stations, 1 / stations)
+        else:
+            shares = random.dirichlet(np.full(stations, concentration))
         # A random offset, so that rounding favours no station.
         places = (np.arange(len(members)) + random.random()) / len(members)
         owners[members] = np.searchsorted(np.cumsum(shares)[:-1], places)

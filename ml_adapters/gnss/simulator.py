@@ -46,9 +46,8 @@ def _slots(length: int, random: Generator) -> Array:
 
 def _noise(random: Generator) -> Array:
     band = np.abs(np.fft.fftfreq(SNAPSHOT)) < random.uniform(0.05, 0.4)
-    return np.fft.ifft(_white((SNAPSHOT,), random) * band) * _tone(
-        random.uniform(-0.1, 0.1), random
-    )
+    baseband = np.fft.ifft(_white((SNAPSHOT,), random) * band)
+    return baseband * _tone(random.uniform(-0.1, 0.1), random)
 
 
 def _chirp(random: Generator) -> Array:

@@ -26,21 +26,15 @@ def fine_tune(
 ) -> nn.Module:
     """Train on true labels with Adam, perhaps after replacing the head."""
     with workbench(module, device=device, seed=seed) as bench:
-        model, x, y = (
-            Classifier.of(bench, inputs),
-            bench.tensor(inputs),
-            bench.tensor(labels).long(),
-        )
+        model = Classifier.of(bench, inputs)
+        x, y = bench.tensor(inputs), bench.tensor(labels).long()
         if new_head:
             model.layer.reset_parameters()
 
         def loss(batch: Tensor) -> Tensor:
             return nn.functional.cross_entropy(model.logits(x[batch]), y[batch])
 
-        teach(
-            bench, bench.module, loss, len(x), epochs=epochs, rate=rate, description="Fine-tuning"
-        )
-        return bench.module
+        return teach(bench, bench.module, loss, len(x), epochs, rate, "Fine-tuning")
 
 
 def distil(
@@ -63,8 +57,7 @@ def distil(
         def loss(batch: Tensor) -> Tensor:
             return divergence(model.logits(x[batch]), targets[batch], temperature)
 
-        teach(bench, bench.module, loss, len(x), epochs=epochs, rate=rate, description="Distilling")
-        return bench.module
+        return teach(bench, bench.module, loss, len(x), epochs, rate, "Distilling")
 
 
 def match_features(
@@ -94,8 +87,7 @@ def match_features(
             distance = nn.functional.mse_loss(found, features[batch]) / variance
             return distance + divergence(scores, logits[batch], 1) / 4
 
-        teach(bench, bench.module, loss, len(x), epochs=epochs, rate=rate, description="Matching")
-        return bench.module
+        return teach(bench, bench.module, loss, len(x), epochs, rate, "Matching")
 
 
 def retune_batch_norm(

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,13 @@ from zkcred.arrays import Array, as_array
 from zkcred.errors import MalformedInput, UnsupportedModel
 
 _SAMPLE = 4
+
+
+class Outputs(NamedTuple):
+    """What a classifier gives, with a row for each input."""
+
+    features: Array
+    logits: Array
 
 
 @dataclass(frozen=True)
@@ -52,9 +59,8 @@ class Classifier:
                 if any(torch.allclose(form, scores, atol=1e-5) for form in forms):
                     return cls(bench.module, name)
         totals = scores.sum(1) if scores.shape[1] > 1 else scores.clamp(min=1)
-        return cls(
-            bench.module, None, bool((scores >= 0).all() and (totals - 1).abs().max() < 1e-3)
-        )
+        probabilities = bool((scores >= 0).all() and (totals - 1).abs().max() < 1e-3)
+        return cls(bench.module, None, probabilities)
 
     @property
     def layer(self) -> nn.Linear:
@@ -80,9 +86,6 @@ class Classifier:
             self.module(inputs)
         return seen[0].float(), _two_or_more(seen[1].float())
 
-    def features(self, inputs: Tensor) -> Tensor:
-        return self.both(inputs)[0]
-
     def logits(self, inputs: Tensor) -> Tensor:
         return self.both(inputs)[1]
 
@@ -91,7 +94,7 @@ class Classifier:
         features, logits = self.observe(bench, inputs)
         return [logits, features]
 
-    def observe(self, bench: Workbench, inputs: Any) -> tuple[Array, Array]:
+    def observe(self, bench: Workbench, inputs: Any) -> Outputs:
         """The features and the logits of any number of inputs, as arrays."""
         features: list[Tensor] = []
 
@@ -101,7 +104,7 @@ class Classifier:
             return logits
 
         logits = bench.run(inputs, keep_features)
-        return as_array(torch.cat(features)), as_array(logits)
+        return Outputs(as_array(torch.cat(features)), as_array(logits))
 
 
 def norm_layers(module: nn.Module) -> dict[str, Any]:

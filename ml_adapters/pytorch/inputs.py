@@ -45,7 +45,7 @@ def prepare(bench: Workbench, inputs: Any, labels: Any) -> tuple[Classifier, Exa
     examples = _gather(inputs, labels)
     model = Classifier.of(bench, examples.inputs)
     if examples.labels is not None:
-        classes = model.observe(bench, examples.inputs[:2])[1].shape[1]
+        classes = model.observe(bench, examples.inputs[:2]).logits.shape[1]
         if not 0 <= examples.labels.min() <= examples.labels.max() < classes:
             raise MalformedInput(f"`labels` must lie from 0 to {classes - 1}, as the classes do")
     return model, examples

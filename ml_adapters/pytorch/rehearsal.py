@@ -36,7 +36,6 @@ def audit(
     with workbench(module, release.base, device=device) as bench:
         model, examples = prepare(bench, inputs, labels)
         trainer = Trainer.of(release, bench, model, examples, max_cost=1)
-
         return audit_release(
             release,
             attacks=training_attacks(bench.module, examples, headed=model.head is not None),

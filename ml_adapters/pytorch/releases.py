@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from ml_adapters.pytorch.carriers.planning import check_request, make_plans
-from ml_adapters.pytorch.carriers.recipe import Outputs, Request, Setup
+from ml_adapters.pytorch.carriers.recipe import Request, Setup
 from ml_adapters.pytorch.carriers.trainer import Trainer
 from ml_adapters.pytorch.inputs import prepare
 from ml_adapters.pytorch.suspects import answers_on
@@ -42,7 +42,7 @@ def release(
 ) -> "ModuleRelease":
     """Release a classifier whose copies can be traced through distillation and through an API.
 
-    `inputs` are like those that it will prepare, and it was not trained on them. `max_cost` is the
+    `inputs` are like those that it will be given, and it was not trained on them. `max_cost` is the
     share of them that a copy may get wrong beyond the module's own errors, as estimated on a
     held-out part. `students` reference students sharpen the reading of distilled suspects.
     Only the "-hinge" carriers use `labels`. The other options are `Registry.release`'s.
@@ -60,7 +60,7 @@ def release(
         model, examples = prepare(bench, inputs, labels)
         base = {key: np.require(a, None, "C") for key, a in as_model(module.state_dict()).items()}
         training, held_out = examples.split()
-        unmarked = Outputs(*model.observe(bench, held_out.inputs))
+        unmarked = model.observe(bench, held_out.inputs)
         plans = make_plans(Setup(request, bench, model, base, training, held_out, unmarked))
         made = registry.release(
             base,

@@ -24,12 +24,11 @@ def teach(
     student: nn.Module,
     loss: Callable[[Tensor], Tensor],
     count: int,
-    *,
     epochs: float,
     rate: float,
     description: str,
-) -> None:
-    """Train every weight of `student` on `loss(indices)`, over `count` examples."""
+) -> nn.Module:
+    """Train every weight of `student` on `loss(indices)`, over `count` examples, and return it."""
     student.train()
     bench.minimise(
         lambda: loss(bench.draw(count, BATCH)),
@@ -38,7 +37,7 @@ def teach(
         rate=rate,
         description=description,
     )
-    student.eval()
+    return student.eval()
 
 
 def divergence(logits: Tensor, teacher: Tensor, temperature: float) -> Tensor:
@@ -83,7 +82,8 @@ def reinitialised(module: nn.Module) -> nn.Module:
     module = copy.deepcopy(module)
     for layer in module.modules():
         for method in ("reset_parameters", "_reset_parameters"):  # the second is attention's
-            getattr(layer, method, lambda: None)()
+            if hasattr(layer, method):
+                getattr(layer, method)()
     return module
 
 

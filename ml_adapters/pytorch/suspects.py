@@ -45,7 +45,7 @@ def margin_certificate(
     probes, features = carrier.arrays["probes"], []
     for module in (copy, student):
         with workbench(module) as bench:
-            found = Classifier.of(bench, probes).observe(bench, probes)[0]
+            found = Classifier.of(bench, probes).observe(bench, probes).features
         features.append(as_rows(found, carrier.probing.width, "features"))
     level = parse_budget(budget) * code.scheme.share("symmetric", "positive") / source.capacity
     row = code.row(registry.recipient(name).slot)

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -141,28 +141,27 @@ def choose_device(module: nn.Module, device: Device) -> torch.device:
 
 @contextmanager
 def workbench(
-    module: nn.Module, weights: Model | None = None, *, device: Device = None, seed: bytes | int = 0
+    module: nn.Module, weights: Model | None = None, *, device: Device = None, seed: int = 0
 ) -> Iterator[Workbench]:
     """Work on a copy of `module`, holding `weights` if given, with progress bars shown.
 
-    Torch's generators start from `seed`, which may be a derived key. The caller's module, its mode
-    and the random state are as they were afterwards, and a caller's `no_grad` does not reach in.
+    Torch's generators start from `seed`. The caller's module, its mode and the random state are as
+    they were afterwards, and a caller's `no_grad` does not reach in.
     """
     if not isinstance(module, nn.Module):
         raise MalformedInput(f"expected a torch.nn.Module, not a {type(module).__name__}")
     place = choose_device(module, device)
-    number = seed if isinstance(seed, int) else int.from_bytes(seed[:8], "little")
     accelerators = [] if place.type == "cpu" else [place]
-    with ExitStack() as stack:
-        kind = place.type if accelerators else "cuda"
-        stack.enter_context(torch.random.fork_rng(accelerators, device_type=kind))
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.autocast(place.type, enabled=False))
-        stack.enter_context(progress.shown())
-        torch.default_generator.manual_seed(number)
+    with (
+        torch.random.fork_rng(accelerators, device_type=place.type if accelerators else "cuda"),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(place.type, enabled=False),
+        progress.shown(),
+    ):
+        torch.default_generator.manual_seed(seed)
         if accelerators:
-            state = torch.Generator(place).manual_seed(number).get_state()
+            state = torch.Generator(place).manual_seed(seed).get_state()
             torch.get_device_module(place).set_rng_state(state, place)
         dtypes = {name: tensor.dtype for name, tensor in _tensors(module).items()}
         bench = Workbench(placed(_copy_of(module), place), place, dtypes)

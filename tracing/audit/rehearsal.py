@@ -31,9 +31,7 @@ Embedders: TypeAlias = Callable[[KeyedRelease], Mapping[str, Embedder]]
 Reader: TypeAlias = Callable[[Carrier, Model], Readout | None]
 
 _ROWS_SCORED = 1000
-_HELD_BYTES = (
-    1 << 30
-)  # a smaller leak is computed once; a larger one again each time that it is read
+_HELD_BYTES = 1 << 30  # a smaller leak is computed once, and a larger one at each reading
 
 
 def audit_model(
@@ -45,10 +43,8 @@ def audit_model(
     attacks: Iterable[Attack] | None = None,
 ) -> Audit:
     """Audit the release that `Registry.release` would make of `state` with the same options."""
-    plan, key = (
-        spread_plan(plan_scheme(capacity, colluders), exclude),
-        secrets.token_bytes(KEY_BYTES),
-    )
+    plan = spread_plan(plan_scheme(capacity, colluders), exclude)
+    key = secrets.token_bytes(KEY_BYTES)
     release = KeyedRelease.in_memory(as_model(state), [plan], key, capacity)
     return audit_release(release, attacks=attacks)
 
@@ -112,15 +108,13 @@ def _leave_unmarked(model: Model, row: Row) -> Embedding:
 
 def _outcome(release: str, attack: Attack, readouts: list[CarrierReadout], rows: int) -> Outcome:
     """Decide as an investigation does, where the colluders hold the first of `rows` slots."""
-    slots, scores = np.arange(rows), np.zeros(attack.colluders)
-    scored = score_readouts(readouts, {release: slots}, parse_budget(DEFAULT_BUDGET))
+    colluders, scores = np.arange(attack.colluders), np.zeros(attack.colluders)
+    scored = score_readouts(readouts, {release: np.arange(rows)}, parse_budget(DEFAULT_BUDGET))
     hits = [hit for _, result in scored for hit in result.hits]
     for each in readouts:
         for decoder, _ in each.code.scheme.decoders:
-            values, colluders = each.readout.values, slots[: attack.colluders]
-            scores = np.maximum(
-                scores, standard_scores(values, each.code, colluders, decoder=decoder)
-            )
+            found = standard_scores(each.readout.values, each.code, colluders, decoder=decoder)
+            scores = np.maximum(scores, found)
     for hit in hits:
         if hit.slot < attack.colluders:
             scores[hit.slot] = max(scores[hit.slot], hit.score)

@@ -14,7 +14,7 @@ CARRIERS = {
     "scale": "tracing.carriers.scale:ScaleCarrier",
     "feature": "tracing.carriers.feature:FeatureCarrier",
     "trigger": "tracing.carriers.trigger:TriggerCarrier",
-    "rounds": "tracing.carriers.rounds:RoundsCarrier",
+    "rounds": "tracing.carriers.rounds.carrier:RoundsCarrier",
 }
 
 

@@ -59,16 +59,9 @@ def fit(key: bytes, probes: Array, features: Array, output_weight: Array | None)
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
     margin = STRENGTH * float(np.sqrt(np.mean(directions**2 @ deviations**2)))
     probing = Probing(probes.shape[1:], features.shape[1], len(probes), 0)
-    return Fitted(
-        msgspec.to_builtins(
-            FeatureSettings(margin, output_weight is None, probing, FeatureCarrier.version)
-        ),
-        {
-            "probes": np.ascontiguousarray(probes),
-            "features": features.astype(np.float32),
-            "directions": directions.astype(np.float32),
-        },
-    )
+    settings = FeatureSettings(margin, output_weight is None, probing, FeatureCarrier.version)
+    arrays = {"features": features.astype(np.float32), "directions": directions.astype(np.float32)}
+    return Fitted(msgspec.to_builtins(settings), {"probes": np.ascontiguousarray(probes), **arrays})
 
 
 class FeatureCarrier(ProbedCarrier):

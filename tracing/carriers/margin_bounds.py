@@ -30,16 +30,12 @@ def score_drop(row: ArrayLike, biases: ArrayLike, changed: int) -> float:
 
 def changed_bits(margins: ArrayLike, mean_square_residual: float, margin: float) -> int:
     """At most this many bits differ: #{|m_j| < mu} + floor(n e^2 / mu^2), for any mu = `margin`."""
-    sizes = np.abs(np.asarray(margins, np.float64))
-    return _at_most(~(sizes >= margin), mean_square_residual, margin)
-
-
-def wrong_bits(
-    row: ArrayLike, margins: ArrayLike, mean_square_residual: float, margin: float
-) -> int:
-    """At most this many of the student's bits differ from the row that the teacher was given."""
-    bits, projections = _paired(row, margins)
-    return _at_most(~((2 * bits - 1) * projections >= margin), mean_square_residual, margin)
+    if not (margin > 0 and mean_square_residual >= 0):
+        raise MalformedInput("the margin must be positive, and the squared residual not negative")
+    weak = ~(np.abs(np.asarray(margins, np.float64)) >= margin)  # so NaN is weak too
+    # The factor keeps a quotient that should be whole from being rounded to just below it.
+    reached = min(1.0, mean_square_residual / margin / margin) * len(weak) * (1 + 1e-12)
+    return min(len(weak), int(weak.sum()) + math.floor(reached))
 
 
 def measured_drop(
@@ -49,14 +45,6 @@ def measured_drop(
     projections, lengths = _paired(margins, residuals)
     costs, exposed = _paired(flip_costs(row, biases), ~(lengths < np.abs(projections)))
     return float(costs @ exposed)
-
-
-def _at_most(weak: NDArray[np.bool_], mean_square_residual: float, margin: float) -> int:
-    if not (margin > 0 and mean_square_residual >= 0):
-        raise MalformedInput("the margin must be positive, and the squared residual not negative")
-    # The factor keeps a quotient that should be whole from being rounded to just below it.
-    reached = min(1.0, mean_square_residual / margin / margin) * len(weak) * (1 + 1e-12)
-    return min(len(weak), int(weak.sum()) + math.floor(reached))
 
 
 def _paired(first: ArrayLike, second: ArrayLike) -> tuple[NDArray[np.float64], NDArray[np.float64]]:

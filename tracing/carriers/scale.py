@@ -7,16 +7,7 @@ import msgspec
 import numpy as np
 
 from tracing.carriers.arithmetic import agreement, keyed_directions, replaced
-from tracing.carriers.interface import (
-    Carrier,
-    Context,
-    Coverage,
-    Embedding,
-    Fitted,
-    Readout,
-    Row,
-    Values,
-)
+from tracing.carriers.interface import Carrier, Context, Coverage, Embedding, Fitted, Readout, Row
 from zkcred.arrays import Array, Model
 from zkcred.errors import UnsupportedModel
 
@@ -71,14 +62,10 @@ class ScaleCarrier(Carrier):
             return super().embed(model, row)
         scales = self._scales_of(model)
         scales += self.units * ((2.0 * row - 1 - self._project(scales)) @ self.directions)
-        layers = zip(
-            self.settings.names, np.split(scales, np.cumsum(self._sizes)[:-1]), strict=True
-        )
+        parts = np.split(scales, np.cumsum(self._sizes)[:-1])
+        layers = zip(self.settings.names, parts, strict=True)
         marked = {name: layer.astype(model[name].dtype) for name, layer in layers}
-        return Embedding(replaced(model, marked), self.read_back)
-
-    def read_back(self, copy: Model) -> Values:
-        return self._project(self._scales_of(copy))
+        return Embedding(replaced(model, marked), lambda copy: self._project(self._scales_of(copy)))
 
     def read(self, suspect: Model) -> Readout | None:
         from tracing.alignment import align
@@ -101,8 +88,8 @@ class ScaleCarrier(Carrier):
         found = [model[name] if name in model else np.full(size, np.nan) for name, size in layers]
         return np.concatenate([layer.astype(np.float64) for layer in found])
 
-    def _project(self, scales: Array) -> Values:
-        values: Values = self.directions @ ((scales - self.scales) / self.units)
+    def _project(self, scales: Array) -> Array:
+        values: Array = self.directions @ ((scales - self.scales) / self.units)
         return values
 
 

@@ -85,12 +85,10 @@ class TriggerCarrier(ProbedCarrier):
             values[:count] = np.where(expected, np.where(top == pairs[:, 1], 1, -1), np.nan)
         else:
             # A class that an API left out lost to those that it gave.
-            scores = np.nan_to_num(
-                np.take_along_axis(logits, pairs, 1), nan=-np.inf, neginf=-np.inf
-            )
+            scores = np.take_along_axis(logits, pairs, 1)
+            scores = np.nan_to_num(scores, nan=-np.inf, neginf=-np.inf)
             with np.errstate(invalid="ignore"):
                 values[:count] = np.clip((scores[:, 1] - scores[:, 0]) / MARGIN, -1, 1)
         answered = int((top >= 0).sum())
-        return Readout(
-            values, Coverage("answers", answered, count, int(expected.sum()) / (answered or 1))
-        )
+        fit = int(expected.sum()) / (answered or 1)
+        return Readout(values, Coverage("answers", answered, count, fit))

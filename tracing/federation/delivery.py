@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tracing.carriers.interface import Row
-from tracing.carriers.rounds import Round
+from tracing.carriers.rounds.carrier import Round
 from tracing.federation.tensors import checked, moved, widened
 from zkcred.arrays import Array, Model, ModelLike, as_model
 from zkcred.errors import MalformedInput
@@ -35,7 +35,8 @@ class Delivery:
         """Subtract the copy from the tensors returned, or refuse what came from another copy."""
         sent, base = self.round.mark(self.row).model, self.round.base
         marked = {name for site in self.round.sites for name in site.names}
-        changes, sums = {}, np.zeros(5)
+        changes = {}
+        drift = size = echo = energy = variance = 0.0
         for name, tensor in checked(returned, base, f"the model of {self.client!r}"):
             copy = widened(sent[name] if name in marked else base[name])
             changes[name] = change = np.zeros(copy.shape, copy.dtype)
@@ -44,16 +45,12 @@ class Delivery:
             if name in marked:
                 mark = copy - widened(base[name])
                 echoes = mark * change
-                pairs = [
-                    (change, copy),
-                    (copy, copy),
-                    (mark, change),
-                    (mark, mark),
-                    (echoes, echoes),
-                ]
-                sums += [np.vdot(*pair) for pair in pairs]
-        drift, size, echo, energy, variance = sums
-        derived = bool(size + drift >= size / 2)
+                drift += float(np.vdot(change, copy))
+                size += float(np.vdot(copy, copy))
+                echo += float(np.vdot(mark, change))
+                energy += float(np.vdot(mark, mark))
+                variance += float(np.vdot(echoes, echoes))
+        derived = size + drift >= size / 2
         if derived and energy + echo + _SIGNIFICANT * math.sqrt(variance) < _LEAST_KEPT * energy:
             raise MalformedInput(
                 f"the model of {self.client!r} was not trained from its copy of round "

@@ -8,8 +8,8 @@ from typing import Any, cast
 import msgspec
 import numpy as np
 
-from tracing.carriers import rounds
 from tracing.carriers.interface import Plan
+from tracing.carriers.rounds.carrier import RoundsCarrier, fit
 from tracing.carriers.spread.survey import survey
 from tracing.codes import default_scheme
 from tracing.federation.aggregators import Aggregator, FedAvg, weight_of
@@ -44,7 +44,7 @@ class Federation:
         self.registry, self.name, self._release = registry, name, release
         self._settings = release.carrier_terms("rounds").settings
         self._terms = msgspec.convert(self._settings["run"], _Terms)
-        self._carrier = cast(rounds.RoundsCarrier, release.carrier("rounds"))
+        self._carrier = cast(RoundsCarrier, release.carrier("rounds"))
         self._round = self._carrier.current()
         self._final = _find(registry, name)
         self._lock = threading.RLock()
@@ -80,7 +80,7 @@ class Federation:
             name=_rounds_name(name),
             capacity=capacity,
             trained_on=trained_on,
-            plans=[Plan("rounds", _SCHEME, partial(rounds.fit, exclude=exclude, run=run))],
+            plans=[Plan("rounds", _SCHEME, partial(fit, exclude=exclude, run=run))],
             leads_only=True,
         )
         return cls(registry, name, release)
@@ -235,6 +235,5 @@ def _rounds_name(name: str) -> str:
 
 
 def _find(registry: Registry, name: str) -> Release | None:
-    return next(
-        (each for each in registry.releases() if name_key(each.name) == name_key(name)), None
-    )
+    releases = {name_key(each.name): each for each in registry.releases()}
+    return releases.get(name_key(name))

@@ -69,16 +69,10 @@ def forecast(
     require_count("trials", trials, 1_000_000)
     allowed, size = parse_budget(budget), min(colluders, capacity)
     law, text = drawn_law(scheme), format_budget(allowed)
-    miss = guarantee(
-        law, scheme.length, size, capacity=capacity, budget=float(allowed), noise=noise
-    ).miss
-    proved = Proved(
-        text,
-        decimal_bound(miss, Fraction(1)) if miss < 0.99 else None,
-        proved_length(
-            law, size, TARGET_MISS, capacity=capacity, budget=float(allowed), noise=noise
-        ),
-    )
+    chance = float(allowed)
+    miss = guarantee(law, scheme.length, size, capacity=capacity, budget=chance, noise=noise).miss
+    enough = proved_length(law, size, TARGET_MISS, capacity=capacity, budget=chance, noise=noise)
+    proved = Proved(text, decimal_bound(miss, Fraction(1)) if miss < 0.99 else None, enough)
     rng, simulated = np.random.default_rng(), []
     for attack in ATTACKS:
         named = [

@@ -52,9 +52,8 @@ class Interval:
         power = _interval(1.0)
         for bit in reversed(range(int(exponents.max(initial=1)).bit_length())):
             odd = (exponents >> bit) & 1
-            power = (
-                power * power * Interval(np.where(odd, self.low, 1), np.where(odd, self.high, 1))
-            )
+            factor = Interval(np.where(odd, self.low, 1), np.where(odd, self.high, 1))
+            power = power * power * factor
         return power
 
     def inverse_root(self) -> "Interval":

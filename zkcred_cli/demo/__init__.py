@@ -10,36 +10,25 @@ from pathlib import Path
 
 import click
 
-from tracing.formats.limits import Limits
+from tracing.formats import Limits, open_model
 from tracing.progress import shown
 from zkcred.outputs import staged
-from zkcred_cli.options import limit_options
+from zkcred_cli.options import PATH, limit_options
 
 
 @click.command()
-@click.option("--model", type=click.Path(path_type=Path), help="Use this model, and skip training.")
-@click.option(
-    "-o",
-    "--output",
-    metavar="FOLDER",
-    type=click.Path(path_type=Path),
-    help="Keep the files in this new folder.",
-)
+@click.option("--model", type=PATH, help="Use this model, and skip training.")
+@click.option("-o", "--output", metavar="FOLDER", type=PATH, help="A new folder for the files.")
 @limit_options
 def demo(model: Path | None, output: Path | None, limits: Limits) -> None:
     """Watch ten stations get a model, three leak it, and a judge confirm the trace."""
-    from tracing import open_model
     from zkcred_cli.demo.story import tell
 
     steps, width = itertools.count(1), min(100, shutil.get_terminal_size().columns)
 
     def say(text: str) -> None:
-        start = f"{next(steps)}. "
-        click.echo(
-            textwrap.fill(
-                text, width, initial_indent=start, subsequent_indent="   ", break_on_hyphens=False
-            )
-        )
+        lines = textwrap.wrap(text, width - 3, break_on_hyphens=False)
+        click.echo(f"{next(steps)}. " + "\n   ".join(lines))
 
     with shown(), ExitStack() as stack:
         given = stack.enter_context(open_model(model, limits=limits)) if model else None

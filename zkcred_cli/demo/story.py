@@ -6,13 +6,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 
 import tracing
 import zkcred
-from ml_adapters.extras import MissingExtra
 from tracing import attacks, identity_marks, open_model, write_model
+from tracing.extras import MissingExtra
 from tracing.formats import Limits
 from zkcred.arrays import Model
 from zkcred.outputs import write_bytes
@@ -22,6 +23,8 @@ ROUNDS = 20
 SNAPSHOTS = 6000
 
 _RELEASE = "demo"
+
+Say: TypeAlias = Callable[[str], None]  # tells the next step
 
 
 @dataclass(frozen=True)
@@ -35,11 +38,12 @@ class Ending:
     evidence: Path | None
 
 
-def tell(folder: Path, say: Callable[[str], None], model: Model | None, limits: Limits) -> Ending:
+def tell(folder: Path, say: Say, model: Model | None, limits: Limits) -> Ending:
     """Play the story in the empty `folder`, on `model` or else on one that the stations train."""
     registry = tracing.Registry.create(folder / "registry")
     keys = {name: zkcred.SecretKey.generate() for name in STATIONS}
-    registry.enroll_many((name, key.public_key) for name, key in keys.items())
+    public_keys = {name: key.public_key for name, key in keys.items()}
+    registry.enroll_many(public_keys.items())
     say("Ten stations make credentials and are enrolled.")
 
     release = None
@@ -47,10 +51,10 @@ def tell(folder: Path, say: Callable[[str], None], model: Model | None, limits: 
         say("Training is skipped, since you gave a model.")
     else:
         try:
-            release = _train(registry, {name: key.public_key for name, key in keys.items()}, say)
+            release = _train(registry, public_keys, say)
         except MissingExtra as missing:
             say(f"Training is skipped, and a small untrained model stands in. {missing}")
-    trained = release is not None
+    check = _check_credential if release is None else _check_identity
     release = release or registry.release(_untrained() if model is None else model, name=_RELEASE)
 
     head, suffix = registry.head(), release.layout.suffix if release.layout else ".safetensors"
@@ -62,7 +66,7 @@ def tell(folder: Path, say: Callable[[str], None], model: Model | None, limits: 
     say("Each station gets its own fingerprinted copy, and signs a receipt for it.")
 
     with open_model(copies[STATIONS[0]], limits=limits) as copy:
-        (_check_identity if trained else _check_credential)(copy, keys, say)
+        check(copy, keys, say)
 
     leak = folder / f"leak{suffix}"
     with ExitStack() as stack:
@@ -77,9 +81,7 @@ def tell(folder: Path, say: Callable[[str], None], model: Model | None, limits: 
 
 
 def _train(
-    registry: tracing.Registry,
-    public_keys: Mapping[str, zkcred.PublicKey],
-    say: Callable[[str], None],
+    registry: tracing.Registry, public_keys: Mapping[str, zkcred.PublicKey], say: Say
 ) -> tracing.Release:
     from ml_adapters.gnss import fewshot, stations
     from ml_adapters.gnss.episodes import Episodes
@@ -113,9 +115,7 @@ def _untrained() -> Model:
     return model
 
 
-def _check_identity(
-    copy: Model, keys: Mapping[str, zkcred.SecretKey], say: Callable[[str], None]
-) -> None:
+def _check_identity(copy: Model, keys: Mapping[str, zkcred.SecretKey], say: Say) -> None:
     for key in keys.values():
         identity_marks.verify(key.public_key, identity_marks.prove(key, copy), copy)
     say(
@@ -124,9 +124,7 @@ def _check_identity(
     )
 
 
-def _check_credential(
-    copy: Model, keys: Mapping[str, zkcred.SecretKey], say: Callable[[str], None]
-) -> None:
+def _check_credential(copy: Model, keys: Mapping[str, zkcred.SecretKey], say: Say) -> None:
     key, digest = keys[STATIONS[0]], zkcred.digest(copy)
     proof = key.prove(digest)
     key.public_key.verify(proof, digest)
@@ -137,7 +135,7 @@ def _check_credential(
 
 
 def _investigate(
-    registry: tracing.Registry, leak: Path, head: str, limits: Limits, say: Callable[[str], None]
+    registry: tracing.Registry, leak: Path, head: str, limits: Limits, say: Say
 ) -> tuple[list[str], Path | None]:
     with open_model(leak, limits=limits, suspect=True) as suspect:
         finding = registry.trace(suspect)

@@ -4,13 +4,8 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from ml_adapters.pytorch.carriers.recipe import (
-    SHORT_CODE_COLLUDERS,
-    MarkLoss,
-    Recipe,
-    Tuning,
-    hinge_loss,
-)
+from ml_adapters.pytorch.carriers.mark_training import MarkLoss, hinge_loss
+from ml_adapters.pytorch.carriers.recipe import SHORT_CODE_COLLUDERS, Recipe, Tuning
 from ml_adapters.pytorch.training import Workbench
 from tracing.carriers import feature
 from tracing.carriers.interface import Fitted, Plan, Row
@@ -36,7 +31,7 @@ class FeatureRecipe(Recipe):
         model, probes = self.setup.model, self.setup.training.inputs[:_LENGTH]
 
         def fit(base: Model, key: bytes, length: int) -> Fitted:
-            features, _ = model.observe(self.setup.bench, probes)
+            features = model.observe(self.setup.bench, probes).features
             output_weight = None if self.hinge else as_array(model.layer.weight)
             return feature.fit(key, probes, features, output_weight)
 

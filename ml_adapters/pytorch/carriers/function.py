@@ -6,7 +6,8 @@ from functools import cached_property, partial
 import numpy as np
 from torch import nn
 
-from ml_adapters.pytorch.carriers.recipe import FEWEST_POSITIONS, TRIAL_KEY, Outputs, Recipe, Tuning
+from ml_adapters.pytorch.carriers.recipe import TRIAL_KEY, Recipe, Tuning
+from ml_adapters.pytorch.classifier import Outputs
 from ml_adapters.pytorch.cost import CostMeter, largest
 from ml_adapters.pytorch.students import reference_students
 from tracing.carriers.function import fitting
@@ -17,9 +18,8 @@ from zkcred.arrays import Array, Model
 from zkcred.errors import UnsupportedModel
 
 _LENGTH = 256
-_STRONGEST = (
-    0.3  # of the RMS logit: past it the mark would distort probabilities, whatever it costs
-)
+_FEWEST_POSITIONS = 64
+_STRONGEST = 0.3  # of the RMS logit: more would distort probabilities, whatever it costs
 _FAINTEST = 0.002
 _STUDENT_SLACK = 1.25  # a student doubts more than the base does, even of new inputs
 
@@ -36,9 +36,9 @@ class FunctionRecipe(Recipe):
         uses = sum(p is weight for _, p in model.module.named_parameters(remove_duplicate=False))
         if not isinstance(weight, nn.Parameter) or uses > 1:
             yield "needs a head whose weight is neither tied nor parametrised"
-        if self._changes.length < FEWEST_POSITIONS:
+        if self._changes.length < _FEWEST_POSITIONS:
             yield (
-                f"needs {FEWEST_POSITIONS} independent ways to change the head, and finds "
+                f"needs {_FEWEST_POSITIONS} independent ways to change the head, and finds "
                 f"{self._changes.length}: the head is too narrow, or the inputs too alike"
             )
 

@@ -2,12 +2,11 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
-from ml_adapters.pytorch.carriers.recipe import MarkLoss
 from ml_adapters.pytorch.classifier import Classifier
 from ml_adapters.pytorch.students import BATCH, divergence
 from ml_adapters.pytorch.training import Workbench
@@ -18,6 +17,20 @@ _RATE = 0.02
 _PROBE_BATCH = 64
 _ANCHOR_TEMPERATURE = 2.0
 _SHIFT = 2  # pixels
+_PAPER_WEIGHT = 6.0  # ZK-Trace's lambda
+
+
+@dataclass(frozen=True)
+class MarkLoss:
+    """One carrier's part of the loss, given the features and logits of `probes[batch]`."""
+
+    probes: Tensor | None
+    loss: Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def hinge_loss(margins: Tensor) -> Tensor:
+    """ZK-Trace's (lambda / n) sum_j max(0, mu - (2 x_j - 1) m_j), with m in units of mu."""
+    return _PAPER_WEIGHT * (1 - margins).relu().mean()
 
 
 def train_marks(
@@ -48,10 +61,8 @@ def train_marks(
         probes = [
             m.probes[pick] for m, pick in zip(marks, picks, strict=True) if m.probes is not None
         ]
-        features, logits = (
-            part.split([BATCH, *map(len, picks)])
-            for part in model.both(torch.cat([anchors, *probes]))
-        )
+        outputs = model.both(torch.cat([anchors, *probes]))
+        features, logits = (part.split([BATCH, *map(len, picks)]) for part in outputs)
         if labels is not None:
             total = nn.functional.cross_entropy(logits[0], labels[batch])
         else:

@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from ml_adapters.pytorch.carriers.catalogue import RECIPES
-from ml_adapters.pytorch.carriers.recipe import TRIAL_KEY, Outputs, Recipe, Request, Setup, Tuning
+from ml_adapters.pytorch.carriers.recipe import TRIAL_KEY, Recipe, Request, Setup, Tuning
+from ml_adapters.pytorch.classifier import Outputs
 from ml_adapters.pytorch.cost import CostMeter
 from ml_adapters.pytorch.training import workbench
 from tracing.carriers.interface import Plan
@@ -47,9 +48,7 @@ def make_plans(setup: Setup) -> list[Plan]:
 
 
 def _objections(setup: Setup, recipes: dict[str, Recipe]) -> list[str]:
-    if not (
-        np.isfinite(setup.unmarked.features).all() and np.isfinite(setup.unmarked.logits).all()
-    ):
+    if not all(np.isfinite(values).all() for values in setup.unmarked):
         return ["its outputs are not finite on these inputs"]
     reasons = []
     for name, recipe in recipes.items():
@@ -86,5 +85,5 @@ def _trial_copies(setup: Setup, plans: Sequence[Plan]) -> list[Outputs]:
         model = replace(setup.model, module=bench.module)
         for slot in range(_TRIALS):
             bench.load(release.mark(slot)[0])
-            trials.append(Outputs(*model.observe(bench, setup.held_out.inputs)))
+            trials.append(model.observe(bench, setup.held_out.inputs))
     return trials

@@ -1,23 +1,19 @@
 """A recipe makes one carrier for a live module. This is its interface, and what it is given."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from torch import Tensor
-
-from ml_adapters.pytorch.classifier import Classifier
+from ml_adapters.pytorch.carriers.mark_training import MarkLoss
+from ml_adapters.pytorch.classifier import Classifier, Outputs
 from ml_adapters.pytorch.inputs import Examples
 from ml_adapters.pytorch.training import Workbench
 from tracing.carriers.interface import Plan, Row
 from tracing.derivation import KEY_BYTES
-from zkcred.arrays import Array, Model
+from zkcred.arrays import Model
 
-FEWEST_POSITIONS = 64  # of fair bits; biased ones say less, so codes for colluders need twice that
 SHORT_CODE_COLLUDERS = 3  # all that a few hundred positions can resist
 TRIAL_KEY = bytes(KEY_BYTES)  # of the copies that measure a mark's cost, and never leave memory
-
-_PAPER_WEIGHT = 6.0  # ZK-Trace's lambda
 
 
 @dataclass(frozen=True)
@@ -33,14 +29,6 @@ class Request:
 
 
 @dataclass(frozen=True, repr=False)
-class Outputs:
-    """What a model gives on the held-out inputs."""
-
-    features: Array
-    logits: Array
-
-
-@dataclass(frozen=True, repr=False)
 class Setup:
     """The module that is being released, which the bench holds, and the operator's inputs."""
 
@@ -50,7 +38,7 @@ class Setup:
     base: Model
     training: Examples
     held_out: Examples
-    unmarked: Outputs
+    unmarked: Outputs  # on the held-out inputs
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,14 +47,6 @@ class Tuning:
 
     strength: float = 1
     trials: Sequence[Outputs] = ()
-
-
-@dataclass(frozen=True)
-class MarkLoss:
-    """One carrier's part of the loss, given the features and logits of `probes[batch]`."""
-
-    probes: Tensor | None
-    loss: Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(repr=False)
@@ -90,8 +70,3 @@ class Recipe:
     def mark_loss(bench: Workbench, carrier: Any, row: Row) -> MarkLoss:
         """For a carrier that trains: the loss that draws the bench's module towards `row`."""
         raise NotImplementedError
-
-
-def hinge_loss(margins: Tensor) -> Tensor:
-    """ZK-Trace's (lambda / n) sum_j max(0, mu - (2 x_j - 1) m_j), with m in units of mu."""
-    return _PAPER_WEIGHT * (1 - margins).relu().mean()

@@ -5,14 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ml_adapters.pytorch.carriers.recipe import (
-    FEWEST_POSITIONS,
-    SHORT_CODE_COLLUDERS,
-    MarkLoss,
-    Recipe,
-    Tuning,
-    hinge_loss,
-)
+from ml_adapters.pytorch.carriers.mark_training import MarkLoss, hinge_loss
+from ml_adapters.pytorch.carriers.recipe import SHORT_CODE_COLLUDERS, Recipe, Tuning
 from ml_adapters.pytorch.classifier import norm_layers
 from ml_adapters.pytorch.training import Workbench
 from tracing.carriers import scale
@@ -21,14 +15,15 @@ from tracing.codes import default_scheme
 from zkcred.arrays import Model
 
 _LENGTH = 512
+_FEWEST_SCALES = 128  # one for each position of the shortest code that resists colluders
 
 
 class ScaleRecipe(Recipe):
     kind, needs_no_data = "scale", True
 
     def objections(self) -> Iterator[str]:
-        if self._count() < 2 * FEWEST_POSITIONS:
-            yield f"needs {2 * FEWEST_POSITIONS} BatchNorm scales, and there are {self._count()}"
+        if self._count() < _FEWEST_SCALES:
+            yield f"needs {_FEWEST_SCALES} BatchNorm scales, and there are {self._count()}"
 
     def plan(self, tuning: Tuning) -> Plan:
         def fit(base: Model, key: bytes, length: int) -> Fitted:

@@ -6,8 +6,7 @@ from functools import partial
 import numpy as np
 
 from ml_adapters.pytorch.carriers.catalogue import RECIPES
-from ml_adapters.pytorch.carriers.mark_training import train_marks
-from ml_adapters.pytorch.carriers.recipe import MarkLoss
+from ml_adapters.pytorch.carriers.mark_training import MarkLoss, train_marks
 from ml_adapters.pytorch.classifier import Classifier
 from ml_adapters.pytorch.cost import CostMeter
 from ml_adapters.pytorch.inputs import Examples
@@ -52,7 +51,7 @@ class Trainer:
         if not release.trained_kinds():
             return None
         training, held_out = examples.split()
-        logits = model.observe(bench, held_out.inputs)[1]
+        logits = model.observe(bench, held_out.inputs).logits
         if not any(carrier.settings.get("hinge") for carrier in release.terms.carriers):
             training, meter = Examples(training.inputs, None), CostMeter.from_confidence(logits)
         elif held_out.labels is None:
@@ -78,7 +77,7 @@ class Trainer:
         def check(kind: str, copy: Model) -> Values:
             if kind == kinds[0]:
                 bench.load(copy)
-                self._require_affordable(model.observe(bench, self.held_out)[1])
+                self._require_affordable(model.observe(bench, self.held_out).logits)
             readout = read_copy(bench, model, release.carrier(kind), copy)
             return readout.values if readout else np.full(release.code(kind).scheme.length, np.nan)
 

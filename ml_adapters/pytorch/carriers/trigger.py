@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from ml_adapters.pytorch.carriers.recipe import SHORT_CODE_COLLUDERS, MarkLoss, Recipe, Tuning
+from ml_adapters.pytorch.carriers.mark_training import MarkLoss
+from ml_adapters.pytorch.carriers.recipe import SHORT_CODE_COLLUDERS, Recipe, Tuning
 from ml_adapters.pytorch.classifier import Classifier
 from ml_adapters.pytorch.training import Workbench
 from tracing.carriers import trigger
@@ -46,7 +47,7 @@ def trigger_plan(bench: Workbench, inputs: Array, scheme: Scheme, *, candidates:
     """Triggers for the bench's module. `candidates` are tried for each one that is kept."""
 
     def logits_of(noise: Array) -> Array:
-        return Classifier.of(bench, inputs).observe(bench, noise)[1]
+        return Classifier.of(bench, inputs).observe(bench, noise).logits
 
     def fit(base: Model, key: bytes, length: int) -> Fitted:
         sample = inputs[:_SAMPLE]

@@ -28,14 +28,12 @@ class ClassTriggers:
 
     def __init__(self, triggers: Mapping[str, Any]) -> None:
         self._triggers = {client: as_array(inputs) for client, inputs in triggers.items()}
-        if not triggers or not all(
-            inputs.ndim and len(inputs) for inputs in self._triggers.values()
-        ):
+        if not triggers or not all(each.ndim and len(each) for each in self._triggers.values()):
             raise MalformedInput("give each client a batch of at least one trigger")
 
     def check(self, bench: Workbench) -> None:
         for inputs in self._triggers.values():
-            classes = Classifier.of(bench, inputs).observe(bench, inputs[:1])[1].shape[1]
+            classes = Classifier.of(bench, inputs).observe(bench, inputs[:1]).logits.shape[1]
         if len(self._triggers) > classes:
             raise UnsupportedModel(
                 f"class triggers serve one client for each class, so {classes} and not "

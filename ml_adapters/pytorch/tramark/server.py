@@ -95,16 +95,15 @@ class TraMark:
                 own[name] = self._in_region(reply)
                 yield {key: widened(tensor) for key, tensor in reply.items()}, shares[client]
 
-        base = {
-            name: cast_like(mean, self.base[name])
-            for name, mean in weighted_mean(replies()).items()
-        }
+        means = weighted_mean(replies())
+        base = {name: cast_like(mean, self.base[name]) for name, mean in means.items()}
         for name, values in self._in_region(self.base).items():
             base[name].flat[self.region[name]] = values
         if isinstance(self._triggers, CodedTriggers):
             self._triggers.registry.require_unmarked(base)
         self.base, self.round = base, self.round + 1
-        self._own |= own if self.region else {}
+        if self.region:
+            self._own |= own
         self._sent.clear()
         self._end_warm_up()
         return clients
@@ -128,9 +127,8 @@ class TraMark:
             return self.base
         teacher = {name: value.copy() for name, value in self.base.items()}
         for name, places in self.region.items():
-            teacher[name].flat[places] = np.mean(
-                [widened(own[name]) for own in self._own.values()], 0
-            )
+            learnt = [widened(own[name]) for own in self._own.values()]
+            teacher[name].flat[places] = np.mean(learnt, axis=0)
         with workbench(self._module, device=self._device) as bench:
             triggers.settle(self.base, teacher, bench, self._masked(bench))
             return bench.state()

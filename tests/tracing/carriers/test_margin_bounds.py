@@ -3,7 +3,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from tracing.carriers.margin_bounds import changed_bits, measured_drop, score_drop, wrong_bits
+from tracing.carriers.margin_bounds import changed_bits, measured_drop, score_drop
 from zkcred.errors import MalformedInput
 
 
@@ -33,7 +33,6 @@ def test_a_student_that_aims_its_errors_stays_within_every_bound(seed):
     student, square = teacher - np.sign(teacher) * residuals, np.mean(residuals**2)
     changed = changed_bits(teacher, square, 0.7)
     assert np.sum(student * teacher < 0) <= changed < 200
-    assert np.sum((student > 0) != row) <= wrong_bits(row, teacher, square, 0.7) < 200
     drop = score(row, biases, np.sign(teacher)) - score(row, biases, np.sign(student))
     sharper = measured_drop(row, biases, teacher, residuals)
     assert 0 < drop <= sharper + 1e-9 < score_drop(row, biases, changed)

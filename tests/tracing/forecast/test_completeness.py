@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.support.continuous_law import continuous_arcsine
 from tracing.codes import Code, bias_law, default_scheme, paper_scheme
-from tracing.forecast.completeness import continuous_arcsine, drawn_law, guarantee, proved_length
+from tracing.forecast.completeness import drawn_law, guarantee, proved_length
 from tracing.forecast.intervals import Interval
 from tracing.forecast.simulation import STRATEGIES, forge
 

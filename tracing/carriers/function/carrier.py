@@ -89,11 +89,8 @@ class FunctionCarrier(ProbedCarrier):
         """Least squares in the space of weights, where rounding and noise are white."""
         changes = self._changes
         moved = layer.astype(np.float64) - before.astype(np.float64)
-        seen = (
-            changes.outputs(len(layer)).T
-            @ moved
-            @ (changes.axes / np.linalg.norm(changes.axes, axis=0))
-        )
+        unit_axes = changes.axes / np.linalg.norm(changes.axes, axis=0)
+        seen = changes.outputs(len(layer)).T @ moved @ unit_axes
         return ridge(self._design.T @ self._design, self._design.T @ seen.ravel(), _LAYER_RIDGE)
 
     def _first_probes(self, count: int, kind: Observed) -> Array:

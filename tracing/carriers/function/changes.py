@@ -97,7 +97,7 @@ def find_changes(features: Array, logits: Array, *, most: int, centred: bool) ->
     np.add.at(fisher, (top[:, :, None], top[:, None, :]), each)
     _, classes = _leading(fisher, _MOST_CLASS_AXES)
 
-    centre = features.mean(axis=0) * centred
+    centre = features.mean(axis=0) if centred else np.zeros(features.shape[1])
     features -= centre
     variances, axes = _leading(features.T @ features, _MOST_PRODUCTS // max(classes.shape[1], 1))
     axes = axes * variances**-_DECAY

@@ -59,9 +59,8 @@ def fit(
     probing = Probing(probes.shape[1:], logits.shape[1], len(probes), len(on_boundary))
     students = len(references.students)
     settings = FunctionSettings(weight, bias, strength, students, probing, FunctionCarrier.version)
-    return Fitted(
-        msgspec.to_builtins(settings), {name: np.ascontiguousarray(a) for name, a in arrays.items()}
-    )
+    arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    return Fitted(msgspec.to_builtins(settings), arrays)
 
 
 def _boundary(references: References, probes: Array, logits: Array) -> tuple[Array, Array]:

@@ -88,8 +88,7 @@ def regress(changes: Changes, known: KnownAnswers, answers: Array, weights: Arra
 
 def ridge(gram: Array, moments: Array, penalty: float) -> Array:
     """Solve with `penalty` times the mean eigenvalue, and scale the solution to an RMS of 1."""
-    solution = np.linalg.solve(
-        gram + penalty * gram.trace() / len(gram) * np.eye(len(gram)), moments
-    )
+    damping = penalty * gram.trace() / len(gram) * np.eye(len(gram))
+    solution = np.linalg.solve(gram + damping, moments)
     size = np.sqrt(np.mean(solution**2))
     return solution / size if size > 0 else np.full(len(gram), np.nan)

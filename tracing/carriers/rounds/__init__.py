@@ -3,7 +3,3 @@
 `run_folder` keeps a few of the bases, `reference` regresses them out of a suspect, and `pilots`
 finds the rounds whose marks are left. spec/federation.md has the bytes.
 """
-
-from tracing.carriers.rounds.carrier import Round, RoundsCarrier, fit
-
-__all__ = ["Round", "RoundsCarrier", "fit"]

@@ -66,9 +66,8 @@ class RunFolder:
         return open_stored(self._path(kind, number))
 
     def _numbers(self, kind: str) -> list[int]:
-        labels = (
-            path.stem.partition("-")[2] for path in self._folder.glob(f"{kind}-*.safetensors")
-        )
+        files = self._folder.glob(f"{kind}-*.safetensors")
+        labels = (path.stem.partition("-")[2] for path in files)
         return sorted(int(label) for label in labels if label.isdecimal())
 
 
