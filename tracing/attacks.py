@@ -57,8 +57,7 @@ def pruned(model: Model, share: float) -> Model:
     def change(_: str, weights: Array) -> Array:
         sizes, count = np.abs(weights), round(share * weights.size)
         cut = np.partition(sizes.ravel(), count - 1)[count - 1] if count else -1
-        kept: Array = weights * (sizes > cut)
-        return kept
+        return weights * (sizes > cut)
 
     return _changed(model, change)
 

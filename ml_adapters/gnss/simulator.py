@@ -24,8 +24,7 @@ _Waveform: TypeAlias = Callable[[Generator], Array]
 
 
 def _phasors(cycles: Array) -> Array:
-    phasors: Array = np.exp(2j * np.pi * cycles)
-    return phasors
+    return np.exp(2j * np.pi * cycles)
 
 
 def _tone(frequency: Array | float, random: Generator) -> Array:

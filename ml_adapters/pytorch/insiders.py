@@ -46,8 +46,7 @@ def rewrite_row(
 
         def wanted(kind: str) -> Row:
             row = release.code(kind).row(slot)
-            changed: Row = row ^ as_array(torch.rand(len(row)) < _FLIPPED[strategy])
-            return changed
+            return row ^ as_array(torch.rand(len(row)) < _FLIPPED[strategy])
 
         marks = [mark_loss(bench, release, kind, wanted(kind)) for kind in kinds]
         starts = [(weight, weight.detach().clone()) for weight in bench.module.parameters()]

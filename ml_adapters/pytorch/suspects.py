@@ -54,13 +54,12 @@ def margin_certificate(
 
 def answers_on(registry: Registry, bench: Workbench) -> list[Answers]:
     """What the bench's module answers to the probes of every release that fits it."""
-    return answers_of(registry, lambda probes: _outputs(bench, probes))
 
+    def outputs(probes: Array) -> list[Array]:
+        try:
+            model = Classifier.of(bench, probes)
+        except (MalformedInput, UnsupportedModel):  # it is no classifier of such inputs
+            return []
+        return model.outputs(bench, probes)
 
-def _outputs(bench: Workbench, probes: Array) -> list[Array]:
-    """The logits and the features of the bench's module, if it is a classifier of such inputs."""
-    try:
-        model = Classifier.of(bench, probes)
-    except (MalformedInput, UnsupportedModel):
-        return []
-    return model.outputs(bench, probes)
+    return answers_of(registry, outputs)

@@ -3,7 +3,7 @@
 Start with `passes.py`, which lists the steps. spec/alignment.md describes the method.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 
 import numpy as np
 
@@ -22,9 +22,7 @@ class Alignment(LazyModel):
     Rows and columns keep the suspect's scales and signs. `notes` says what had to be undone.
     """
 
-    def __init__(
-        self, names: Iterable[str], fetch: Callable[[str], Array], notes: Iterable[str] = ()
-    ) -> None:
+    def __init__(self, names: list[str], fetch: Callable[[str], Array], notes: list[str]) -> None:
         super().__init__(names, fetch)
         self.notes = tuple(notes)
 

@@ -13,13 +13,10 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tracing.alignment.orders import Order
-from tracing.alignment.tensors import Floats, balanced, finite, standardised, unit
+from tracing.alignment.tensors import Floats, Indices, balanced, finite, standardised, unit
 from zkcred.arrays import Array
-
-Indices = NDArray[np.intp]
 
 STRONG_COSINE = 0.8
 _NARROW, _WIDE = 128, 768  # columns: most rows are paired on few, and the rest on more

@@ -77,9 +77,8 @@ def _prefer_whole_tensors(
     for name in wanted.keys() & pieces.keys():
         piece, *others = pieces[name]
         same_source = name in nearest and nearest[name].source == piece.source.name
-        found[name] = (
-            nearest[name] if same_source and piece.unmoved and not others else pieces[name]
-        )
+        as_it_stands = same_source and piece.unmoved and not others
+        found[name] = nearest[name] if as_it_stands else pieces[name]
     return found
 
 

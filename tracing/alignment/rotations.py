@@ -8,15 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracing.alignment.channels import (
-    SHORT_CHANNEL,
-    STRONG_COSINE,
-    ChannelMatch,
-    Indices,
-    sample_columns,
-)
+from tracing.alignment.channels import SHORT_CHANNEL, STRONG_COSINE, ChannelMatch, sample_columns
 from tracing.alignment.orders import Order
-from tracing.alignment.tensors import Floats, finite, unit
+from tracing.alignment.tensors import Floats, Indices, finite, unit
 from zkcred.arrays import Array
 
 _STRONG_OVERLAP = 0.7
@@ -126,10 +120,9 @@ def _known_columns(
     base: Array, suspect: Array, columns: Order, width: int
 ) -> tuple[Floats, Floats]:
     """Samples of both, with each column scaled to length one: a rotation of rows keeps lengths."""
-    return (
-        unit(sample_columns(base, columns.known, width), axis=0),
-        unit(sample_columns(suspect, columns.known_places, width), axis=0),
-    )
+    x = sample_columns(base, columns.known, width)
+    y = sample_columns(suspect, columns.known_places, width)
+    return unit(x, axis=0), unit(y, axis=0)
 
 
 def _regularised(gram: Array) -> Array:
@@ -140,5 +133,4 @@ def _regularised(gram: Array) -> Array:
 def _orthonormal(head: Floats) -> Floats:
     rows = head.astype(np.float64)
     whitening = np.linalg.inv(np.linalg.cholesky(_regularised(rows @ rows.T)))
-    basis: Floats = whitening.astype(np.float32) @ head
-    return basis
+    return whitening.astype(np.float32) @ head

@@ -96,10 +96,8 @@ class Search:
             # Along a chain of equal layers, trying every order on every view is quadratic.
             elif self._signatures_left > 0 or not self.match_without_known_axis():
                 order = self._orders_to_follow.popleft()
-                targets, sources = (
-                    self.ours.views(len(order.places)),
-                    self.theirs.views(order.length),
-                )
+                targets = self.ours.views(len(order.places))
+                sources = self.theirs.views(order.length)
                 self._try_pairs(self._likely_pairs(targets, sources, order), order)
         for piece in sorted(self._postponed, key=lambda piece: -piece.paired_weights):
             if self.are_unmatched(piece.target, piece.source):
@@ -239,9 +237,8 @@ class Search:
     def _profiles_of_same_shape(self, target: MatrixView) -> tuple[list[MatrixView], Floats]:
         """The suspect's views of the target's shape, and their profiles, worked out once."""
         if target.shape not in self._profiles:
-            views = [
-                view for view in self.theirs.views(target.columns) if view.shape == target.shape
-            ]
+            as_wide = self.theirs.views(target.columns)
+            views = [view for view in as_wide if view.shape == target.shape]
             profiles = [
                 invariants(load(self.suspect, view)).profile
                 for view in track(views, "Comparing tensors")

@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracing.alignment.channels import Indices, deviations, sample_columns
-from tracing.alignment.tensors import Floats, balanced, standardised, unit
+from tracing.alignment.channels import deviations, sample_columns
+from tracing.alignment.tensors import Floats, Indices, balanced, standardised, unit
 from tracing.alignment.views import MatrixView
 from zkcred.arrays import Array
 
 WIDTH = 32
 _RIVALS = 8  # kept for each of the base's matrices, which may have been split into that many
+_triangle = cache(np.triu_indices)
 
 
 class ViewPair(NamedTuple):
@@ -31,15 +32,9 @@ def signature(matrix: Array, channels: Indices) -> Floats:
     columns = sample_columns(matrix, channels, WIDTH)
     grams = np.stack([part.T @ part for part in (balanced(columns), unit(columns, axis=0))])
     lengths = np.sqrt(np.maximum(np.einsum("kii->ki", grams), np.float32(1e-20)))
-    above, below = _triangle(columns.shape[1])
+    above, below = _triangle(columns.shape[1], 1)
     correlations: Floats = grams[:, above, below] / (lengths[:, above] * lengths[:, below])
     return correlations
-
-
-@cache
-def _triangle(width: int) -> tuple[Indices, Indices]:
-    above, below = np.triu_indices(width, 1)
-    return above, below
 
 
 def agreeing_pairs(
@@ -56,9 +51,8 @@ def agreeing_pairs(
         likely = deviations(np.take_along_axis(best, rivals, axis=1), x.shape[2]) > 4
         for i, rank in zip(*np.nonzero(likely), strict=True):
             j = rivals[i, rank]
-            yield ViewPair(
-                targets[start + i], sources[j], float(best[i, j]), float(scores[1, i, j])
-            )
+            score, unbalanced_score = float(best[i, j]), float(scores[1, i, j])
+            yield ViewPair(targets[start + i], sources[j], score, unbalanced_score)
 
 
 def _variants(signatures: Iterable[Floats]) -> Floats:

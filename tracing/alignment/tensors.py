@@ -15,6 +15,7 @@ from zkcred.errors import MalformedInput
 Shape: TypeAlias = tuple[int, ...]
 Shapes: TypeAlias = Mapping[str, Shape]
 Floats: TypeAlias = NDArray[np.float32]
+Indices: TypeAlias = NDArray[np.intp]
 
 
 class Tensors:

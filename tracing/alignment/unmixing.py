@@ -60,9 +60,7 @@ def unmix_attention_heads(search: Search) -> None:
 def undo_stream_rotations(search: Search) -> bool:
     """Try each pair that may differ by a rotated residual stream. Return whether any did."""
     # Those with many columns come first: they fix a rotation best, and lose least mark to the fit.
-    pairs = sorted(
-        search.maybe_rotated, key=lambda pair: pair.target.size < 2 * pair.target.rows**2
-    )
+    pairs = sorted(search.maybe_rotated, key=lambda p: p.target.size < 2 * p.target.rows**2)
     undone, failures = False, 0
     for pair in filter(_can_fix_rotation, pairs):
         # Poor matches may be chance matches of rotated matrices, so they make way for the attempt.

@@ -130,5 +130,4 @@ def _clipped(samples: Floats) -> Floats:
     centred = samples - np.partition(samples, SAMPLES // 2, axis=1)[:, SAMPLES // 2, None]
     rank = SAMPLES * 15 // 16
     limits = np.partition(np.abs(centred), rank, axis=1)[:, rank, None]
-    clipped = np.clip(centred / np.maximum(limits, np.float32(1e-20)), -1, 1)
-    return unit(clipped)
+    return unit(np.clip(centred / np.maximum(limits, np.float32(1e-20)), -1, 1))

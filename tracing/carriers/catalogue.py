@@ -9,7 +9,7 @@ from tracing.codes import Scheme
 from zkcred.errors import MalformedInput
 
 CARRIERS = {
-    "spread": "tracing.carriers.spread:SpreadCarrier",
+    "spread": "tracing.carriers.spread.carrier:SpreadCarrier",
     "function": "tracing.carriers.function.carrier:FunctionCarrier",
     "scale": "tracing.carriers.scale:ScaleCarrier",
     "feature": "tracing.carriers.feature:FeatureCarrier",
@@ -27,6 +27,6 @@ def open_carrier(kind: str, context: Context) -> Carrier:
 
 def spread_plan(scheme: Scheme, exclude: Sequence[str] = (), strength: float = 1) -> Plan:
     """The default carrier. `exclude` holds glob patterns of tensors to leave unmarked."""
-    from tracing.carriers.spread import fit
+    from tracing.carriers.spread.carrier import fit
 
-    return Plan("spread", scheme, partial(fit, exclude=exclude, loudness=strength))
+    return Plan("spread", scheme, partial(fit, exclude=exclude, strength=strength))

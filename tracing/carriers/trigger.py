@@ -69,8 +69,7 @@ class TriggerCarrier(ProbedCarrier):
 
     def targets(self, row: Row) -> Array:
         """The label that the copy with `row` must give to each probe."""
-        targets: Array = self.arrays["labels"][np.arange(len(row)), row]
-        return targets
+        return self.arrays["labels"][np.arange(len(row)), row]
 
     def _read_answers(self, answers: Array, kind: Observed) -> Readout:
         """+1 for a probe's second label and -1 for its first; any other label is an erasure."""

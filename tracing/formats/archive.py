@@ -5,7 +5,7 @@ import zipfile
 from pathlib import Path
 from typing import IO
 
-from tracing.formats.damage import Damage, damaged, parsed
+from tracing.formats.damage import Damage, blaming, parsed
 from tracing.formats.limits import Limits
 from tracing.formats.mapped_file import MappedFile
 
@@ -20,10 +20,8 @@ def open_archive(path: Path, limits: Limits) -> zipfile.ZipFile:
     limits.check_header(path, size)
     if members > limits.max_tensors + _OTHER_MEMBERS:
         limits.check_tensors(path, members)
-    try:
+    with blaming(path):
         return parsed(zipfile.ZipFile, path)
-    except Damage as error:
-        raise damaged(path, "the zip archive has no valid directory") from error
 
 
 def _directory_totals(path: Path) -> tuple[int, int]:

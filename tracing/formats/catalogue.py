@@ -19,7 +19,8 @@ class FileFormat:
     """`reader` and `writer` are spelled "module:function", and imported when a file needs them.
 
     A reader lists a file's tensors in a `Contents`, and returns a function that gives its `Layout`.
-    A writer takes a model, a layout and a path. A format without a writer can only be traced.
+    A writer takes a model, a layout and a path. A format with no writer can only be traced, and its
+    reader returns None.
     """
 
     title: str

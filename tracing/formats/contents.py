@@ -1,17 +1,14 @@
-"""What a reader finds in one file, and the one policy on limits, damage and junk."""
+"""What a reader finds in a file or folder, and the one policy on limits, damage and junk."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 
-from tracing.formats.damage import Damage, damaged
-from tracing.formats.layout import Layout
+from tracing.formats.damage import Damage
 from tracing.formats.limits import Limits
 from tracing.formats.mapped_file import MappedFile
-from tracing.formats.model_file import ModelFile
 from tracing.models import TensorSpec, is_float
 from zkcred.arrays import Array
 from zkcred.errors import MalformedInput
@@ -74,37 +71,6 @@ class Contents:
         return array
 
 
-Reader: TypeAlias = Callable[[Contents], Callable[[], Layout]]
-
-
-def read_contents(read: Reader, path: Path, limits: Limits, suspect: bool) -> ModelFile:
-    """Let `read` list the tensors of `path`. It returns what describes the file's layout."""
-    contents = Contents(path, limits, suspect)
-    with contents.resources:
-        try:
-            layout = read(contents)
-        except Damage as error:
-            raise damaged(path, error) from error
-        limits.check_tensors(path, len(contents.specs))
-        contents.check_unpacked(contents.unpacked_bytes)
-        return ModelFile(
-            contents.specs,
-            contents.fetch,
-            layout=layout,
-            resources=contents.resources.pop_all(),
-            skipped=contents.skipped,
-        )
-
-
 def encodable(text: str) -> str:
     """Escape lone surrogates, which a pickle or a file name can hold and no report can."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
-
-
-def no_layout(path: Path) -> Callable[[], Layout]:
-    """For a suspect that was read in a way that no copy could be written in."""
-
-    def refuse() -> Layout:
-        raise MalformedInput(f"{path} was opened as a suspect, and has no layout to copy")
-
-    return refuse

@@ -6,7 +6,8 @@ surface: were it skipped as junk, it would weaken a trace without a word.
 
 import errno
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
@@ -43,10 +44,15 @@ def check_shape(shape: tuple[int, ...]) -> None:
         raise Damage("its shape is impossibly large")
 
 
-def damaged(path: Path, reason: object) -> MalformedInput:
-    return MalformedInput(
-        f"{path} is truncated or damaged ({str(reason)[:200]}); copy or download it again"
-    )
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Report any `Damage` in the block as damage to the whole file."""
+    try:
+        yield
+    except Damage as error:
+        raise MalformedInput(
+            f"{path} is truncated or damaged ({str(error)[:200]}); copy or download it again"
+        ) from error
 
 
 def truncated(path: Path) -> MalformedInput:

@@ -1,17 +1,17 @@
 """A Hugging Face folder as one model, whose weight files are read as one mapping."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from threading import Lock
 
 from tracing.formats import folder_files
-from tracing.formats.contents import encodable, no_layout
+from tracing.formats.contents import Contents, encodable
 from tracing.formats.detection import NotAModel
 from tracing.formats.layout import FOLDER, Layout, Shard
 from tracing.formats.limits import Limits, OverLimit
 from tracing.formats.model_file import ModelFile, stored_specs
-from tracing.models import TensorSpec
 from zkcred.arrays import Array
 from zkcred.errors import MalformedInput, ZkcredError
 
@@ -21,18 +21,17 @@ _MOST_OPEN = 32  # some systems allow a process only 256 descriptors
 class _Shards:
     """The weight files of a folder, of which only those used last are kept open."""
 
-    def __init__(self, folder: Path, limits: Limits, open_file: Callable[[Path], ModelFile]):
-        self.folder = folder
-        self.specs: dict[str, TensorSpec] = {}
-        self.skipped: list[str] = []
-        self._limits = limits
-        self._open_file = open_file
-        self._places: dict[str, tuple[Path, str]] = {}
+    def __init__(self, contents: Contents, open_file: Callable[[Path], ModelFile]) -> None:
+        self._contents, self._open_file = contents, open_file
         self._open: dict[Path, ModelFile] = {}
         self._lock = Lock()
 
     def relative(self, path: Path) -> str:
-        return path.relative_to(self.folder).as_posix()
+        return path.relative_to(self._contents.path).as_posix()
+
+    def prefix(self, part: Path) -> str:
+        """What the names of a subfolder's tensors begin with."""
+        return "" if part == self._contents.path else self.relative(part) + "/"
 
     def file(self, path: Path) -> ModelFile:
         file = self._open.pop(path) if path in self._open else self._open_file(path)
@@ -42,52 +41,45 @@ class _Shards:
         return file
 
     def add(self, path: Path, prefix: str) -> None:
-        file = self.file(path)
-        self._limits.check_tensors(self.folder, len(self.specs) + len(file))
+        file, contents = self.file(path), self._contents
+        contents.limits.check_tensors(contents.path, len(contents.specs) + len(file))
         for name, spec in file.specs.items():
-            self.specs[prefix + name] = spec
-            self._places[prefix + name] = path, name
-        self.skipped += [f"{self.relative(path)!r}: {line}" for line in file.skipped]
+            contents.add(prefix + name, spec, partial(self._fetch, path, name), unpacked=0)
+        contents.skipped += [f"{self.relative(path)!r}: {line}" for line in file.skipped]
 
     def first_taken_name(self, path: Path, prefix: str) -> str | None:
         """The first tensor of this file whose name is taken."""
-        return next((name for name in self.file(path) if prefix + name in self.specs), None)
-
-    def fetch(self, name: str) -> Array:
-        path, local_name = self._places[name]
-        with self._lock:
-            return self.file(path)[local_name]
+        taken = self._contents.specs
+        return next((name for name in self.file(path) if prefix + name in taken), None)
 
     def close(self) -> None:
         while self._open:
             self._open.popitem()[1].close()
 
-
-def open_folder(
-    folder: Path, limits: Limits, suspect: bool, open_file: Callable[[Path], ModelFile]
-) -> ModelFile:
-    shards = _Shards(folder, limits, open_file)
-    with ExitStack() as resources:
-        resources.callback(shards.close)
-        layout = _read_suspect(shards, limits) if suspect else _read_base(shards, limits)
-        return ModelFile(
-            shards.specs,
-            shards.fetch,
-            layout=layout,
-            resources=resources.pop_all(),
-            skipped=shards.skipped,
-        )
+    def _fetch(self, path: Path, name: str) -> Array:
+        with self._lock:
+            return self.file(path)[name]
 
 
-def _read_base(shards: _Shards, limits: Limits) -> Callable[[], Layout]:
+def read_folder(
+    contents: Contents, open_file: Callable[[Path], ModelFile]
+) -> Callable[[], Layout] | None:
+    shards = contents.resources.enter_context(closing(_Shards(contents, open_file)))
+    if not contents.suspect:
+        return _read_base(contents, shards)
+    _read_suspect(contents, shards)
+    return None
+
+
+def _read_base(contents: Contents, shards: _Shards) -> Callable[[], Layout]:
     """Read the weights that `from_pretrained` would load."""
-    folder = shards.folder
+    folder, limits = contents.path, contents.limits
     parts = folder_files.components(folder, limits)
     prefixes: dict[Path, str] = {}
     indexes = []
     for part in parts:
         paths, index = folder_files.weight_files(part, limits)
-        prefix = "" if part == folder else shards.relative(part) + "/"
+        prefix = shards.prefix(part)
         for path in paths:
             if (name := shards.first_taken_name(path, prefix)) is not None:
                 raise MalformedInput(f"{name!r} is in {path} and in another shard; remove one")
@@ -96,7 +88,7 @@ def _read_base(shards: _Shards, limits: Limits) -> Callable[[], Layout]:
         if index is not None:
             indexes.append(index)
             for name, shard in folder_files.weight_map(index, limits).items():
-                if prefix + name not in shards.specs:
+                if prefix + name not in contents.specs:
                     raise MalformedInput(
                         f"{part / shard} lacks {name!r}, which the index lists; download it again"
                     )
@@ -122,7 +114,7 @@ def _read_base(shards: _Shards, limits: Limits) -> Callable[[], Layout]:
         return Layout(
             format=FOLDER,
             suffix="",
-            tensors=stored_specs(shards.specs),
+            tensors=stored_specs(contents.specs),
             shards=layouts,
             side_files={shards.relative(path): path.read_bytes() for path in sides},
             left_out=tuple(left_out),
@@ -131,9 +123,9 @@ def _read_base(shards: _Shards, limits: Limits) -> Callable[[], Layout]:
     return layout
 
 
-def _read_suspect(shards: _Shards, limits: Limits) -> Callable[[], Layout]:
+def _read_suspect(contents: Contents, shards: _Shards) -> None:
     """Read every model file, since the one that a loader would take may be a decoy."""
-    folder = shards.folder
+    folder = contents.path
     failures: dict[Path, Exception] = {}
     read: set[Path] = set()
     # Where two files hold the same name, the safetensors file comes first and keeps it.
@@ -143,7 +135,7 @@ def _read_suspect(shards: _Shards, limits: Limits) -> Callable[[], Layout]:
                 raise MalformedInput(f"{path} links outside its folder; copy the file in")
             if path.is_file() and path.resolve() not in read:
                 read.add(path.resolve())
-                prefix = "" if path.parent == folder else shards.relative(path.parent) + "/"
+                prefix = shards.prefix(path.parent)
                 while shards.first_taken_name(path, encodable(prefix)) is not None:
                     prefix += path.name + "/"
                 shards.add(path, encodable(prefix))
@@ -152,15 +144,12 @@ def _read_suspect(shards: _Shards, limits: Limits) -> Callable[[], Layout]:
         except (ZkcredError, OSError) as error:
             if not isinstance(error, NotAModel) or folder_files.looks_like_weights(path):
                 failures[path] = error
-    _require_shards(folder, limits, failures, bool(shards.specs))
-    if not shards.specs:
-        causes = (
-            error for path, error in failures.items() if folder_files.looks_like_weights(path)
-        )
-        raise next(causes, _no_weights(folder))
+    _require_shards(folder, contents.limits, failures, bool(contents.specs))
+    if not contents.specs:
+        weights = filter(folder_files.looks_like_weights, failures)
+        raise next((failures[path] for path in weights), _no_weights(folder))
     for failure in failures.values():  # repr escapes any control characters in a file's name
-        shards.skipped.append(repr(str(failure))[1:-1])
-    return no_layout(folder)
+        contents.skipped.append(repr(str(failure))[1:-1])
 
 
 def _require_shards(

@@ -8,7 +8,6 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
@@ -16,7 +15,7 @@ import msgspec
 
 from tracing.formats.catalogue import format_of_suffix
 from tracing.formats.contents import encodable
-from tracing.formats.damage import Damage, parsed
+from tracing.formats.damage import blaming, parsed
 from tracing.formats.limits import Limits
 from zkcred.errors import MalformedInput
 
@@ -218,20 +217,12 @@ def _setting(config: Path, key: str, limits: Limits) -> object:
     limits.check_header(config, config.stat().st_size)
     if f'"{key}"'.encode() not in config.read_bytes():
         return None
-    with _naming_damage(config):
+    with blaming(config):
         settings = parsed(json.loads, parsed(config.read_text, encoding="utf-8-sig"))
         return parsed(msgspec.convert, settings, dict[str, Any]).get(key)
 
 
 def _read_json(path: Path, kind: type[Parsed], limits: Limits) -> Parsed:
     limits.check_header(path, path.stat().st_size)
-    with _naming_damage(path):
+    with blaming(path):
         return parsed(msgspec.json.Decoder(kind).decode, parsed(path.read_text, "utf-8-sig"))
-
-
-@contextmanager
-def _naming_damage(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except Damage as error:
-        raise MalformedInput(f"{path} is damaged ({error}); copy or download it again") from error

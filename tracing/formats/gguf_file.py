@@ -7,15 +7,13 @@ spends seconds on a tokenizer's vocabulary.
 import mmap
 import re
 import struct
-from collections.abc import Callable
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tracing.extras import require
-from tracing.formats import Layout
-from tracing.formats.contents import Contents, no_layout
+from tracing.formats.contents import Contents
 from tracing.formats.damage import Damage, check_shape, parsed, truncated
 from tracing.formats.mapped_file import MappedFile
 from tracing.models import TensorSpec, dtype_named
@@ -88,9 +86,9 @@ class _GgufCursor:
         return start
 
 
-def read_gguf(contents: Contents) -> Callable[[], Layout]:
-    settings, entries, data_start = _read_header(contents)
+def read_gguf(contents: Contents) -> None:
     file = contents.mapped()
+    settings, entries, data_start = _read_header(contents, file)
     for name, shape, code, offset in entries:
         try:
             kind = parsed(gguf.GGMLQuantizationType, code)
@@ -103,16 +101,12 @@ def read_gguf(contents: Contents) -> Callable[[], Layout]:
         heads = _rotary_heads(name, shape, settings)
         load = partial(_load, file, data_start + offset, stored, kind, heads)
         contents.add(name, real, load, stored.nbytes)
-    return no_layout(contents.path)
 
 
 def _read_header(
-    contents: Contents,
+    contents: Contents, file: MappedFile
 ) -> tuple[dict[str, Any], list[tuple[str, tuple[int, ...], int, int]], int]:
-    with (
-        contents.path.open("rb") as handle,
-        mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ) as pages,
-    ):
+    with file.map() as pages:
         header = _GgufCursor(pages, contents)
         version, tensor_count, setting_count = header.numbers("IQQ")
         if version not in (2, 3):

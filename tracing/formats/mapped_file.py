@@ -36,13 +36,17 @@ class MappedFile:
             raise truncated(self.path)
         return data
 
+    def map(self) -> mmap.mmap:
+        """A new mapping of the whole file. Closing it gives its pages back."""
+        return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+
     def array(self, offset: int, spec: TensorSpec) -> Array:
         """View the C-order tensor at `offset`, read-only and aligned."""
         nbytes = spec.nbytes
         if nbytes < _SMALLEST_MAPPED:
             return np.ndarray(spec.shape, spec.dtype, self.read(offset, nbytes))
         if self._pages is None:
-            self._pages = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+            self._pages = self.map()
         raw = np.frombuffer(self._pages, np.uint8, nbytes, offset)
         if hasattr(mmap, "MADV_DONTNEED"):
             start = offset - offset % _FAULT_SPAN

@@ -1,16 +1,22 @@
 """An open model file, and its tensors as a layout stores them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Self
+from pathlib import Path
+from typing import Self, TypeAlias
 
 import numpy as np
 
+from tracing.formats.contents import Contents
+from tracing.formats.damage import blaming
 from tracing.formats.layout import Layout
+from tracing.formats.limits import Limits
 from tracing.models import DescribedModel, TensorSpec, dtype_name, dtype_named
 from zkcred.arrays import Array
 from zkcred.errors import MalformedInput
+
+# Lists a file's tensors. It returns what describes the layout, or None if no copy can be like it.
+Reader: TypeAlias = Callable[[Contents], Callable[[], Layout] | None]
 
 
 class ModelFile(DescribedModel):
@@ -19,23 +25,22 @@ class ModelFile(DescribedModel):
     `skipped` has a line for each piece of junk that was left out of a suspect.
     """
 
-    def __init__(
-        self,
-        specs: Mapping[str, TensorSpec],
-        fetch: Callable[[str], Array],
-        *,
-        layout: Callable[[], Layout],
-        resources: ExitStack,
-        skipped: Sequence[str],
-    ) -> None:
-        super().__init__(specs, fetch)
-        self.skipped = skipped
-        self._describe_layout = layout
-        self._resources = resources
+    def __init__(self, read: Reader, path: Path, limits: Limits, suspect: bool) -> None:
+        contents = Contents(path, limits, suspect)
+        with contents.resources, blaming(path):  # an error closes whatever the reader opened
+            self._describe_layout = read(contents)
+            limits.check_tensors(path, len(contents.specs))
+            contents.check_unpacked(contents.unpacked_bytes)
+            self._resources = contents.resources.pop_all()
+        super().__init__(contents.specs, contents.fetch)
+        self._path, self.skipped = path, contents.skipped
 
     @cached_property
     def layout(self) -> Layout:
-        return self._describe_layout()
+        if self._describe_layout is None:
+            raise MalformedInput(f"{self._path} was opened as a suspect, and has no layout to copy")
+        with blaming(self._path):
+            return self._describe_layout()
 
     def close(self) -> None:
         self._fetch = _refuse_closed

@@ -10,7 +10,7 @@ from numpy.lib import format as npy
 
 from tracing.formats.archive import new_member, open_archive, open_member, read_member
 from tracing.formats.contents import Contents
-from tracing.formats.damage import Damage, check_shape, damaged, parsed
+from tracing.formats.damage import Damage, check_shape, parsed
 from tracing.formats.layout import Layout
 from tracing.formats.model_file import stored_specs
 from tracing.models import TensorSpec, dtype_named
@@ -45,16 +45,12 @@ def read_npz(contents: Contents) -> Callable[[], Layout]:
     contents.skipped += [f"{name!r} is not an array of numbers" for name in left_out]
 
     def layout() -> Layout:
-        try:
-            side_files = {member.filename: read_member(archive, member) for member in texts}
-        except Damage as error:
-            raise damaged(contents.path, error) from error
         return Layout(
             format="npz",
             suffix=".npz",
             tensors=stored_specs(contents.specs),
             compressed=any(member.compress_type for member in members),
-            side_files=side_files,
+            side_files={member.filename: read_member(archive, member) for member in texts},
             left_out=tuple(left_out),
         )
 

@@ -5,9 +5,8 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from tracing.formats.catalogue import FORMATS
-from tracing.formats.contents import read_contents
 from tracing.formats.detection import detect
-from tracing.formats.folder import open_folder
+from tracing.formats.folder import read_folder
 from tracing.formats.limits import DEFAULT_LIMITS, NO_LIMITS, Limits
 from tracing.formats.lora import refuse_bare_adapter
 from tracing.formats.model_file import ModelFile
@@ -23,8 +22,12 @@ def open_model(
     In a `suspect`, junk is skipped instead of refused, and weights are sought everywhere.
     Only a suspect may be in a format that is never written, such as ONNX.
     """
-    path, open_file = Path(path), partial(_open_file, limits=limits, suspect=suspect)
-    model = open_folder(path, limits, suspect, open_file) if path.is_dir() else open_file(path)
+    path = Path(path)
+    if path.is_dir():
+        open_file = partial(_open_file, limits=limits, suspect=suspect)
+        model = ModelFile(partial(read_folder, open_file=open_file), path, limits, suspect)
+    else:
+        model = _open_file(path, limits, suspect)
     try:
         if not model:
             cause = f" ({model.skipped[0]})" if model.skipped else ""
@@ -48,4 +51,4 @@ def _open_file(path: Path, limits: Limits, suspect: bool) -> ModelFile:
             f"{path} is in {entry.title} format, which can only be traced; "
             "give the checkpoint that it was exported from"
         )
-    return read_contents(resolve_name(entry.reader), path, limits, suspect)
+    return ModelFile(resolve_name(entry.reader), path, limits, suspect)

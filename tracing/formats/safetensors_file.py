@@ -72,10 +72,7 @@ def read_safetensors(contents: Contents) -> Callable[[], Layout]:
         contents.add(name, spec, partial(file.array, data_start + start, spec), end - start)
 
     def layout() -> Layout:
-        try:
-            pairs = parsed(_decode_metadata, metadata)
-        except Damage as error:
-            raise MalformedInput(f"{file.path} has damaged metadata: {error}") from error
+        pairs = parsed(_decode_metadata, metadata)
         return Layout(
             format="safetensors",
             suffix=".safetensors",

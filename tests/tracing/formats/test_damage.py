@@ -69,7 +69,7 @@ OUR_CODE = [
     ("m.npz", "npz_file._read_array"),
     ("m.pt", "torch.inert_pickle._apply"),
     ("m.pt", "torch.tensors.storage_of"),
-    ("m.pt", "torch.reader.dequantise"),
+    ("m.pt", "torch.tensors.dequantise"),
     ("m.onnx", "onnx.reader._spec"),
     ("m.onnx", "onnx.quantisation._restore"),
     ("m.onnx", "onnx.quantisation.dequantise"),

@@ -6,16 +6,17 @@ from functools import cache
 from itertools import accumulate
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from tracing.alignment import Alignment, align
-from tracing.carriers.interface import Carrier, Context, Coverage, Embedding, Fitted, Readout, Row
+from tracing.carriers.interface import Carrier, Context, Embedding, Fitted, Readout, Row
 from tracing.carriers.rounds.pilots import PILOTS, combine, with_pilots
 from tracing.carriers.rounds.reference import likeness, reference
 from tracing.carriers.rounds.run_folder import RunFolder
 from tracing.carriers.spread.marking import mark
 from tracing.carriers.spread.pattern import SignEstimator
-from tracing.carriers.spread.reading import residuals
+from tracing.carriers.spread.reading import read_into
 from tracing.carriers.spread.sites import Site
 from tracing.carriers.spread.survey import survey
 from tracing.derivation import derive
@@ -91,14 +92,9 @@ class RoundsCarrier(Carrier):
         estimators = [
             SignEstimator(self._key(n), context.length + PILOTS) for n in range(1, max(bases) + 1)
         ]
-        count, agreeing = 0, 0.0
-        for residual in residuals(unmarked, aligned, sites, context.key):
-            for estimator in estimators:
-                estimator.add(residual.start, residual.evidence, residual.precision)
-            count, agreeing = count + residual.read, agreeing + residual.agreeing
+        coverage = read_into(estimators, unmarked, aligned, sites, context.key)
         values, note = combine(np.stack([estimator.values() for estimator in estimators]))
-        total, notes = sum(site.size for site in sites), (*aligned.notes, note)
-        return Readout(values, Coverage("weights", count, total, agreeing / max(count, 1), notes))
+        return Readout(values, msgspec.structs.replace(coverage, notes=(*coverage.notes, note)))
 
     def _locate(self, bases: Mapping[int, Model], suspect: Model) -> _Located | None:
         """Align the suspect to some kept base, see which base is nearest, and align to that."""

@@ -3,32 +3,35 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+import msgspec
+
 from tracing.alignment import align
 from tracing.carriers.interface import Carrier, Context, Embedding, Fitted, Readout, Row
 from tracing.carriers.spread.disguises import undisguised
 from tracing.carriers.spread.marking import mark
-from tracing.carriers.spread.reading import read
+from tracing.carriers.spread.pattern import SignEstimator
+from tracing.carriers.spread.reading import read_into
 from tracing.carriers.spread.sites import SpreadSettings, load_sites, store_sites
 from tracing.carriers.spread.survey import survey
 from zkcred.arrays import Model
 from zkcred.errors import MalformedInput
 
-_LOUDEST = 10
+_STRONGEST = 10
 _WELL_EXPLAINED = 0.7
 
 
 def fit(
-    base: Model, key: bytes, length: int, *, exclude: Iterable[str] = (), loudness: float = 1
+    base: Model, key: bytes, length: int, *, exclude: Iterable[str] = (), strength: float = 1
 ) -> Fitted:
-    """Choose the tensors and strengths for a code of `length` positions, or refuse the base.
+    """Choose the tensors and amplitudes for a code of `length` positions, or refuse the base.
 
-    `exclude` holds glob patterns of the names of tensors to leave alone. `loudness` scales every
-    strength, trading accuracy against robustness.
+    `exclude` holds glob patterns of the names of tensors to leave alone. `strength` scales the
+    whole mark, trading accuracy against robustness.
     """
-    if not 0 < loudness <= _LOUDEST:
-        raise MalformedInput(f"loudness is above 0 and at most {_LOUDEST}, not {loudness}")
+    if not 0 < strength <= _STRONGEST:
+        raise MalformedInput(f"strength is above 0 and at most {_STRONGEST}, not {strength}")
     sites = survey(base, length, exclude)
-    scaled = [replace(site, rows=site.rows * float(loudness)) for site in sites]
+    scaled = [replace(site, rows=site.rows * float(strength)) for site in sites]
     return store_sites(scaled, SpreadCarrier.version)
 
 
@@ -56,8 +59,11 @@ class SpreadCarrier(Carrier):
         aligned = align(context.base, suspect, [name for site in self.sites for name in site.names])
         if aligned is None:
             return None
-        notes = (*aligned.notes, *notes)
-        return read(context.base, aligned, self.sites, context.key, context.length, notes)
+        estimator = SignEstimator(context.key, context.length)
+        coverage = read_into([estimator], context.base, aligned, self.sites, context.key)
+        return Readout(
+            estimator.values(), msgspec.structs.replace(coverage, notes=(*coverage.notes, *notes))
+        )
 
 
 def _explained(readout: Readout | None) -> float:

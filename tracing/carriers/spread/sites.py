@@ -52,8 +52,7 @@ def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
 
 def inverse(scales: Floats) -> Floats:
     """1 / scales, and 0 for a channel that carries nothing."""
-    inverses: Floats = np.divide(1, scales, out=np.zeros_like(scales), where=scales > 0)
-    return inverses
+    return np.divide(1, scales, out=np.zeros_like(scales), where=scales > 0)
 
 
 class SpreadSettings(msgspec.Struct, frozen=True):

@@ -222,9 +222,8 @@ def _strengths(
             chosen.append(names)
             weights += sizes[names]
     energy = max(energy, weights * _WEAKEST**2)
-    parts = {
-        names: sizes[names] / (3 if is_fused(matrices[names].shape) else 1) for names in chosen
-    }
+    fused = {names for names in chosen if is_fused(matrices[names].shape)}
+    parts = {names: sizes[names] / (3 if names in fused else 1) for names in chosen}
     level = energy / sum(sizes[names] * part for names, part in parts.items())
     return {
         names: min(math.sqrt(level * part), _STRONGEST_OUTER if names in outer else _STRONGEST)

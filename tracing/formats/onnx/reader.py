@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from tracing.extras import require
-from tracing.formats import Layout
-from tracing.formats.contents import Contents, no_layout
+from tracing.formats.contents import Contents
 from tracing.formats.damage import Damage, check_shape, parsed
 from tracing.formats.folder_files import is_confined, is_plain
 from tracing.formats.mapped_file import MappedFile
@@ -32,7 +31,7 @@ _Scope: TypeAlias = ChainMap[str, OnnxConstant]
 _PACKED = {"int4": 2, "uint4": 2, "float4_e2m1fn": 2, "int2": 4, "uint2": 4}
 
 
-def read_onnx(contents: Contents) -> Callable[[], Layout]:
+def read_onnx(contents: Contents) -> None:
     if contents.file_sizes[contents.path] > onnx.checker.MAXIMUM_PROTOBUF:
         raise Damage("it is larger than ONNX allows")
     try:
@@ -50,7 +49,6 @@ def read_onnx(contents: Contents) -> Callable[[], Layout]:
     has_weights = any(len(spec.shape) > 1 for spec in contents.specs.values())
     if collector.external_problems and not has_weights:
         raise MalformedInput(f"{contents.path}: {collector.external_problems[0]}")
-    return no_layout(contents.path)
 
 
 class _ConstantCollector:

@@ -125,9 +125,7 @@ def _way_to_model(root: Any, holders: set[int]) -> list[Any]:
         if any(map(_is_matrix, branches.values())) and branches.keys().isdisjoint(_STATE_DICT_KEYS):
             break  # it holds weights itself, so it is the model
         branches = {key: child for key, child in branches.items() if not tensor_call(child)}
-        models = {
-            key: child for key, child in branches.items() if not _is_training_state(key, child)
-        }
+        models = {key: node for key, node in branches.items() if not _is_training_state(key, node)}
         usual = [models[key] for key in _USUAL_KEYS if key in models]
         choices = usual[:1] or list((models or branches).values())
         if len(choices) != 1:

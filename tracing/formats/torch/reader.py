@@ -1,11 +1,9 @@
 """Read what `torch.save` writes, in its zip format or its older one, without PyTorch."""
 
 import io
-import mmap
 import zipfile
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import IO, Any, cast
 
@@ -14,22 +12,15 @@ import numpy as np
 from tracing.formats import Layout
 from tracing.formats.archive import data_offset, open_archive, read_member
 from tracing.formats.catalogue import FORMATS
-from tracing.formats.contents import Contents, no_layout
-from tracing.formats.damage import Damage, parsed, truncated
+from tracing.formats.contents import Contents
+from tracing.formats.damage import Damage, truncated
 from tracing.formats.detection import NotAModel
 from tracing.formats.mapped_file import MappedFile
 from tracing.formats.model_file import stored_specs
-from tracing.formats.quantisation import dequantise
 from tracing.formats.torch import inert_pickle
 from tracing.formats.torch.checkpoint_tree import NoStateDict, PrunedCheckpoint, suspect_tensors
 from tracing.formats.torch.inert_pickle import Call
-from tracing.formats.torch.tensors import (
-    StorageView,
-    quantiser_of,
-    storage_of,
-    tensor_call,
-    view_of,
-)
+from tracing.formats.torch.tensors import Checkpoint, StorageView, quantiser_of, storage_of
 from tracing.formats.torch.writer import skeleton
 from tracing.models import TensorSpec
 from zkcred.arrays import Array
@@ -39,47 +30,13 @@ _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _KEPT_SUFFIXES = (*FORMATS["torch"].suffixes, ".tar")  # as in checkpoint.pth.tar
 
 
-@dataclass(frozen=True)
-class _Checkpoint:
-    """What the pickle holds, and the way to the storages that lie outside it."""
-
-    root: Any
-    pickle_size: int
-    sizes: dict[str, int]  # of each storage, in bytes
-    read: Callable[[str, int, TensorSpec], Array]  # a storage's elements, from a byte onwards
-
-    def load(self, view: StorageView) -> Array:
-        dtype = view.spec.dtype
-        if not view.span:  # its offset may lie anywhere
-            return np.empty(view.spec.shape, dtype)
-        start = view.offset * dtype.itemsize
-        return view.over(self.read(view.storage, start, TensorSpec(dtype, (view.span,))))
-
-    def checked_view(self, tensor: Call) -> StorageView:
-        view = view_of(tensor)
-        end = (view.offset + view.span) * view.spec.dtype.itemsize
-        if view.storage not in self.sizes or (view.span and end > self.sizes[view.storage]):
-            raise Damage("its storage is missing or too short")
-        return view
-
-    def load_quantised(self, view: StorageView, quantiser: tuple[Any, Any, int]) -> Array:
-        scale, zero_point, axis = quantiser
-        return dequantise(self.load(view), self._number(scale), self._number(zero_point), axis)
-
-    def _number(self, node: Any) -> Array:
-        tensor = tensor_call(node)
-        if tensor:
-            return self.load(self.checked_view(tensor))
-        return np.array(parsed(float, node))
-
-
-def read_torch(contents: Contents) -> Callable[[], Layout]:
+def read_torch(contents: Contents) -> Callable[[], Layout] | None:
     path, file = contents.path, contents.mapped()
     open_checkpoint = _open_zip if file.read(0, 2) == b"PK" else _open_legacy
     checkpoint = open_checkpoint(contents, file)
     if contents.suspect:
         _add_tensors(contents, checkpoint, suspect_tensors(checkpoint.root))
-        return no_layout(path)
+        return None
     try:
         pruned = PrunedCheckpoint(checkpoint.root, steps=16 * checkpoint.pickle_size)
     except NoStateDict:
@@ -106,7 +63,7 @@ def read_torch(contents: Contents) -> Callable[[], Layout]:
 
 
 def _add_tensors(
-    contents: Contents, checkpoint: _Checkpoint, tensors: Iterable[tuple[str, Call]]
+    contents: Contents, checkpoint: Checkpoint, tensors: Iterable[tuple[str, Call]]
 ) -> dict[str, StorageView]:
     views: dict[str, StorageView] = {}
     for name, tensor in tensors:
@@ -127,7 +84,7 @@ def _add_tensors(
     return views
 
 
-def _open_zip(contents: Contents, file: MappedFile) -> _Checkpoint:
+def _open_zip(contents: Contents, file: MappedFile) -> Checkpoint:
     archive = contents.resources.enter_context(open_archive(contents.path, contents.limits))
     pickle = next(name for name in archive.namelist() if name.partition("/")[2] == "data.pkl")
     folder = pickle.removesuffix("data.pkl")
@@ -161,16 +118,13 @@ def _open_zip(contents: Contents, file: MappedFile) -> _Checkpoint:
             elements = np.frombuffer(data, spec.dtype, spec.size, start)
         return elements.byteswap() if swapped else elements
 
-    return _Checkpoint(root, size, {key: m.file_size for key, m in storages.items()}, read)
+    return Checkpoint(root, size, {key: m.file_size for key, m in storages.items()}, read)
 
 
-def _open_legacy(contents: Contents, file: MappedFile) -> _Checkpoint:
+def _open_legacy(contents: Contents, file: MappedFile) -> Checkpoint:
     """Five pickles, then each storage: its number of elements, and its bytes."""
     references: list[Call] = []
-    with (
-        contents.path.open("rb") as handle,
-        mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ) as pages,
-    ):
+    with file.map() as pages:
 
         def next_pickle() -> Any:
             longest = contents.limits.max_header_bytes
@@ -200,4 +154,4 @@ def _open_legacy(contents: Contents, file: MappedFile) -> _Checkpoint:
         end = starts[key] + sizes[key]
         if end > file.size:
             raise truncated(contents.path)
-    return _Checkpoint(root, size, sizes, lambda key, at, spec: file.array(starts[key] + at, spec))
+    return Checkpoint(root, size, sizes, lambda key, at, spec: file.array(starts[key] + at, spec))

@@ -1,10 +1,13 @@
 """How `torch.save` spells a tensor: a strided view of a storage that lies outside the pickle."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracing.formats.damage import MOST_ELEMENTS, Damage, check_shape
+from tracing.formats.damage import MOST_ELEMENTS, Damage, check_shape, parsed
+from tracing.formats.quantisation import dequantise
 from tracing.formats.torch.inert_pickle import PERSISTENT, Call, PickledName
 from tracing.models import TensorSpec, dtype_named
 from zkcred.arrays import Array
@@ -58,6 +61,40 @@ class StorageView(NamedTuple):
         array: Array = np.ndarray(shape, dtype, elements, 0, byte_strides)
         array = np.asarray(array.conj()) if self.conjugated else array
         return np.asarray(-array) if self.negated else array
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What the pickle holds, and the way to the storages that lie outside it."""
+
+    root: Any
+    pickle_size: int
+    sizes: dict[str, int]  # of each storage, in bytes
+    read: Callable[[str, int, TensorSpec], Array]  # a storage's elements, from a byte onwards
+
+    def load(self, view: StorageView) -> Array:
+        dtype = view.spec.dtype
+        if not view.span:  # its offset may lie anywhere
+            return np.empty(view.spec.shape, dtype)
+        start = view.offset * dtype.itemsize
+        return view.over(self.read(view.storage, start, TensorSpec(dtype, (view.span,))))
+
+    def checked_view(self, tensor: Call) -> StorageView:
+        view = view_of(tensor)
+        end = (view.offset + view.span) * view.spec.dtype.itemsize
+        if view.storage not in self.sizes or (view.span and end > self.sizes[view.storage]):
+            raise Damage("its storage is missing or too short")
+        return view
+
+    def load_quantised(self, view: StorageView, quantiser: tuple[Any, Any, int]) -> Array:
+        scale, zero_point, axis = quantiser
+        return dequantise(self.load(view), self._number(scale), self._number(zero_point), axis)
+
+    def _number(self, node: Any) -> Array:
+        tensor = tensor_call(node)
+        if tensor:
+            return self.load(self.checked_view(tensor))
+        return np.array(parsed(float, node))
 
 
 def tensor_call(node: Any) -> Call | None:

@@ -60,11 +60,8 @@ def _pickled(node: Any, tensors: Iterator[bytes]) -> bytes:
         return next(tensors)
     if isinstance(node, dict):
         items = b"".join(_pickled(part, tensors) for item in node.items() for part in item)
-        empty = (
-            _call("collections.OrderedDict")
-            if isinstance(node, PickledOrderedDict)
-            else pickle.EMPTY_DICT
-        )
+        ordered = isinstance(node, PickledOrderedDict)
+        empty = _call("collections.OrderedDict") if ordered else pickle.EMPTY_DICT
         state = getattr(node, "state", None)
         built = _pickled(state, tensors) + pickle.BUILD if isinstance(state, dict) else b""
         return empty + pickle.MARK + items + pickle.SETITEMS + built
@@ -91,9 +88,8 @@ def _tensor(name: str, spec: TensorSpec, key: str) -> bytes:
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     view = b"".join(map(_plain, (0, shape, strides, False)))
     hooks = _call("collections.OrderedDict")
-    return _call(
-        f"torch._utils._rebuild_tensor_v{version}", storage + view + hooks + dtype_argument
-    )
+    arguments = storage + view + hooks + dtype_argument
+    return _call(f"torch._utils._rebuild_tensor_v{version}", arguments)
 
 
 def _call(function: str, arguments: bytes = b"") -> bytes:

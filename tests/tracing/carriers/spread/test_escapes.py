@@ -32,7 +32,7 @@ def gap(first, second):
 def test_rounding_a_copy_to_its_bases_grid_does_not_recover_the_base(grid):
     # The mark is as faint as a large model's, so it is finer than most of these grids.
     base = dict(GRIDS[grid](changed(network(), lambda weights: weights * 16)))
-    subject = Subject(base, loudness=0.03)
+    subject = Subject(base, strength=0.03)
     copy = subject.copy()
     again = dict(GRIDS[grid](copy))
     assert gap(again, copy) < 0.5 * gap(copy, base)
@@ -40,12 +40,12 @@ def test_rounding_a_copy_to_its_bases_grid_does_not_recover_the_base(grid):
 
 
 def test_a_mark_finer_than_bfloat16_survives_pruning_of_the_small_weights():
-    subject = Subject(changed(network(), lambda w: w.astype("bfloat16")), loudness=0.01)
+    subject = Subject(changed(network(), lambda w: w.astype("bfloat16")), strength=0.01)
     assert subject.named(attacks.pruned(subject.copy(), 0.9)) == [0]
 
 
 def test_colluders_who_share_a_bit_share_its_rounding():
-    subject = Subject(changed(network(), lambda w: w.astype("bfloat16")), loudness=0.01)
+    subject = Subject(changed(network(), lambda w: w.astype("bfloat16")), strength=0.01)
     assert subject.named(attacks.median([subject.copy(slot) for slot in range(3)])) == [0, 1, 2]
 
 
@@ -55,7 +55,7 @@ def test_colluders_who_share_a_bit_share_its_rounding():
 def test_related_releases_do_not_cancel(dtype, merge, count):
     base = changed(network(), lambda weights: weights.astype(dtype))
     releases = [
-        Subject(base | {"steps": np.array(seed)}, seed, loudness=0.05) for seed in range(count)
+        Subject(base | {"steps": np.array(seed)}, seed, strength=0.05) for seed in range(count)
     ]
     leak = dict(merge([release.copy() for release in releases]))
     assert gap(leak, base) > 0.1

@@ -11,7 +11,7 @@ from scipy import stats
 import zkcred
 from tests.tracing.carriers.spread.subjects import INNER, Subject, changed, network, standard
 from tracing.carriers.interface import Context, Fitted
-from tracing.carriers.spread import SpreadCarrier
+from tracing.carriers.spread.carrier import SpreadCarrier
 from tracing.carriers.spread.floats import narrow, widen
 from tracing.carriers.spread.marking import mark
 from tracing.carriers.spread.sites import Grid, Site
@@ -94,7 +94,7 @@ def test_a_copy_keeps_dtypes_shapes_and_order_and_reads_back(dtype):
 
 
 def test_the_read_back_comes_from_the_rounded_output():
-    subject = Subject(changed(network(), lambda w: w.astype("bfloat16")), loudness=1e-5)
+    subject = Subject(changed(network(), lambda w: w.astype("bfloat16")), strength=1e-5)
     embedding = subject.embed()
     assert np.mean(embedding.read_back(embedding.model) * subject.signs()) < 0.5
 

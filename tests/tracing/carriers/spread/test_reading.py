@@ -78,7 +78,7 @@ def test_one_tensor_is_enough():
 
 
 def test_rounding_noise_is_read_better_than_gaussian_noise_of_its_size():
-    subject, rng = Subject(network(), loudness=0.1), np.random.default_rng(0)
+    subject, rng = Subject(network(), strength=0.1), np.random.default_rng(0)
     copy = subject.copy()
 
     def error(draw):

@@ -76,12 +76,12 @@ def test_strength_grows_with_the_square_root_of_size():
     assert strength(subject, INNER[1]) / strength(subject, INNER[0]) == pytest.approx(ratio, 0.1)
 
 
-def test_a_larger_model_gets_a_fainter_mark_and_loudness_scales_it():
+def test_a_larger_model_gets_a_fainter_mark_and_the_strength_scales_it():
     usual = strength(standard(), INNER[1])
     assert strength(Subject(network(width=1024)), INNER[1]) < 0.6 * usual
-    assert strength(Subject(network(), loudness=0.5), INNER[1]) == pytest.approx(usual / 2, 0.01)
-    with pytest.raises(MalformedInput, match="loudness"):
-        Subject(network(), loudness=float("nan"))
+    assert strength(Subject(network(), strength=0.5), INNER[1]) == pytest.approx(usual / 2, 0.01)
+    with pytest.raises(MalformedInput, match="strength"):
+        Subject(network(), strength=float("nan"))
 
 
 def test_a_perceptron_with_no_inner_layer_is_marked_in_its_first():
