@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 import numpy as np
 
 from tracing.alignment.notes import name_disguises
-from tracing.alignment.passes import find_tensors
+from tracing.alignment.passes import find_tensors, pair_by_shape
 from tracing.alignment.pieces import assemble
 from tracing.alignment.tensors import Tensors
 from zkcred.arrays import Array, LazyModel, Model
@@ -20,18 +20,22 @@ class Alignment(LazyModel):
     """A suspect's numbers in the base's names, shapes and order; NaN where it has none.
 
     Rows and columns keep the suspect's scales and signs. `notes` says what had to be undone.
+    `related` is False if no tensor resembled the base's, so that they were paired by shape alone.
     """
 
-    def __init__(self, names: list[str], fetch: Callable[[str], Array], notes: list[str]) -> None:
+    def __init__(
+        self, names: list[str], fetch: Callable[[str], Array], notes: list[str], related: bool
+    ) -> None:
         super().__init__(names, fetch)
-        self.notes = tuple(notes)
+        self.notes, self.related = tuple(notes), related
 
 
 def align(base: Model, suspect: Model, names: Collection[str]) -> Alignment | None:
     """Find the base's tensors `names` in `suspect`, or return None for another architecture."""
     ours, theirs = Tensors(base), Tensors(suspect)
     wanted = {name: shape for name in names if (shape := ours.shape(name)) is not None}
-    found = find_tensors(ours, theirs, wanted)
+    by_content = find_tensors(ours, theirs, wanted)
+    found = by_content or pair_by_shape(theirs, wanted)
     if not found:
         return None
 
@@ -43,4 +47,4 @@ def align(base: Model, suspect: Model, names: Collection[str]) -> Alignment | No
         return match.arrange(suspect[match.source], wanted[name])
 
     notes = name_disguises(found, wanted, theirs)
-    return Alignment([name for name in wanted if name in found], fetch, notes)
+    return Alignment([name for name in wanted if name in found], fetch, notes, bool(by_content))

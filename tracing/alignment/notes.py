@@ -1,50 +1,111 @@
-"""Name the disguises that an alignment undid, for the finding."""
+"""Name the disguises that an alignment undid, for the finding.
+
+A note tells the reader that somebody did something, so it needs more evidence than a match does.
+A wrong match only adds noise to a reading, and damaged weights always cause a few.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
+from tracing.alignment.orders import Order
 from tracing.alignment.passes import Found, Matches, sources_of
 from tracing.alignment.pieces import Piece
-from tracing.alignment.tensors import Shape, Shapes, Tensors
+from tracing.alignment.tensors import Floats, Shape, Shapes, Tensors
 from tracing.alignment.vectors import VectorMatch
 from tracing.alignment.whole_tensors import TensorMatch
 
+_CLEAR_FIT = 0.25  # twice what networks that were trained apart can reach
+_LEAST_SHARE = 0.1  # of a tensor; a quantiser's few scales may resemble some of its channels
+_LEAST_GAIN = 0.02  # even an exact copy may have a few channels that are each other's twins
+
 
 def name_disguises(found: Matches, wanted: Shapes, suspect: Tensors) -> list[str]:
+    clear = {
+        name: match for name, match in found.items() if _is_clear(match, wanted[name], suspect)
+    }
+    used = sources_of(found.values())
     notes: set[str] = set()
-    for name, match in found.items():
+    for name, match in clear.items():
         notes.update(_tensor_notes(name, match, wanted[name], suspect))
-    if len(found) < len(wanted):
+        if isinstance(match, list) and _lost_channels(match, wanted[name], suspect, used):
+            notes.add("removed channels")
+    unmatched = wanted.keys() - found.keys()
+    if clear and any(_is_absent(name, wanted[name], suspect, used) for name in unmatched):
         notes.add("missing tensors")
     return sorted(notes)
 
 
+def _is_clear(match: Found, shape: Shape, suspect: Tensors) -> bool:
+    """Whether it explains a real share of its weights. A match by name or shape explains none."""
+    if not isinstance(match, list):
+        return match.fit**2 >= _CLEAR_FIT
+    size = math.prod(shape)
+    # A packed integer follows the weight in its top bits, so the others would seem to be removed.
+    if any(suspect.could_pack(source, size) for source in sources_of([match])):
+        return False
+    return sum(piece.size for piece in match if piece.fit >= _CLEAR_FIT) >= _LEAST_SHARE * size
+
+
 def _tensor_notes(name: str, match: Found, shape: Shape, suspect: Tensors) -> Iterator[str]:
+    if isinstance(match, TensorMatch):
+        if match.axes is not None or suspect.shape(match.source) != shape:
+            yield "transposed or reshaped tensors"
+    elif isinstance(match, VectorMatch):
+        if _is_permuted(match.order, match.fit**2):
+            yield "permuted channels"
+    else:
+        match = [piece for piece in match if piece.fit >= _CLEAR_FIT]
+        for piece in match:
+            yield from _piece_notes(piece)
     sources = sources_of([match])
     if name not in sources:
         yield "renamed tensors"
     if len(sources) > 1:
         yield "split tensors"
-    if isinstance(match, TensorMatch):
-        if match.axes is not None or suspect.shape(match.source) != shape:
-            yield "transposed or reshaped tensors"
-    elif isinstance(match, VectorMatch):
-        if not match.order.keeps_sequence:
-            yield "permuted channels"
-    else:
-        for piece in match:
-            yield from _piece_notes(piece)
-        if sum(piece.size for piece in match) < math.prod(shape):
-            yield "removed channels"
 
 
 def _piece_notes(piece: Piece) -> Iterator[str]:
     for order in (piece.rows.order, piece.columns.order):
-        if not order.keeps_sequence:
+        if _is_permuted(order, piece.fit):
             yield "permuted channels"
         if order.length > len(order.places):
             yield "fused or padded tensors"
-    if piece.rotation is not None:
+    if piece.rotation is not None and _mixes_channels(piece.rotation):
         yield "rotated residual stream"
-    if piece.mixed_heads is not None:
+    if piece.mixed_heads is not None and _is_real_gain(piece.mixed_heads.gain, piece.fit):
         yield "mixed channels"
+
+
+def _is_permuted(order: Order, fit: float) -> bool:
+    return _is_real_gain(fit * order.share_reordered, fit)
+
+
+def _mixes_channels(rotation: Floats) -> bool:
+    """Damage can prompt a rotation too, but that one leaves most of each channel together."""
+    sample = rotation[:: max(1, len(rotation) // 32)]
+    return bool((sample**2).max(axis=1).mean() < 0.5)
+
+
+def _is_real_gain(gain: float, fit: float) -> bool:
+    """Whether undoing a disguise explained more variance than fitting the noise could have."""
+    return gain > max(_LEAST_GAIN, (1 - fit) / 5)
+
+
+def _lost_channels(
+    pieces: list[Piece], shape: Shape, suspect: Tensors, used: Collection[str]
+) -> bool:
+    """Whether the suspect has too few numbers for this tensor, and no further shard of it."""
+    held = [suspect.shapes[source] for source in sources_of([pieces])]
+    if sum(map(math.prod, held)) >= math.prod(shape):
+        return False
+    return not any(other in held for name, other in suspect.shapes.items() if name not in used)
+
+
+def _is_absent(name: str, shape: Shape, suspect: Tensors, used: Collection[str]) -> bool:
+    """Whether none of the suspect's unused tensors could be this one, damaged or packed."""
+    size = math.prod(shape)
+    return not any(
+        other == name or math.prod(suspect.shapes[other]) == size or suspect.could_pack(other, size)
+        for other in suspect.shapes
+        if other not in used
+    )

@@ -1,5 +1,6 @@
 """Where a suspect keeps the channels of one axis of the base."""
 
+from bisect import bisect
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -43,9 +44,21 @@ class Order:
         return self.in_place and len(self.known) == len(self.places) == self.length
 
     @property
-    def keeps_sequence(self) -> bool:
-        """Whether channels were at most removed or added, and none was reordered."""
-        return bool((np.diff(self.known_places) > 0).all())
+    def share_reordered(self) -> float:
+        """The least share of the known channels that must move to put the rest in sequence.
+
+        Removing or adding channels reorders none.
+        """
+        if self.in_place:
+            return 0.0
+        ends: list[int] = []  # the lowest end of a rising subsequence of each length
+        for place in self.known_places.tolist():
+            length = bisect(ends, place)
+            if length == len(ends):
+                ends.append(place)
+            else:
+                ends[length] = place
+        return 1 - len(ends) / len(self.known)
 
     def agreement(self, other: "Order") -> float:
         """The share of the channels known here that `other` puts in the same place."""

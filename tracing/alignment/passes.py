@@ -49,7 +49,7 @@ def find_tensors(base: Tensors, suspect: Tensors, wanted: Shapes) -> Matches:
     found |= _accept_weak_matches(wanted, found, nearest, unused)
     if found and not orders:
         found |= _match_rest_by_name(wanted, found, unused)
-    return found or _pair_by_shape(suspect, wanted)
+    return found
 
 
 def _match_plain_copy(matcher: SampleMatcher, wanted: Shapes) -> Matches:
@@ -144,7 +144,7 @@ def _match_rest_by_name(wanted: Shapes, found: Matches, unused: Shapes) -> Match
     }
 
 
-def _pair_by_shape(suspect: Tensors, wanted: Shapes) -> Matches:
+def pair_by_shape(suspect: Tensors, wanted: Shapes) -> Matches:
     """No weights matched. If the architecture is the base's, pair tensors by name or by shape."""
     same_name = [name for name, shape in wanted.items() if suspect.shape(name) == shape]
     total = sum(map(math.prod, wanted.values()))

@@ -22,6 +22,7 @@ class MixedHeads(NamedTuple):
 
     size: int  # rows in a head
     starts: Indices  # the first row of each, in the base
+    gain: float  # the share of the matrix's variance that only their unmixing explains
 
 
 def cross_products(base: Array, suspect: Array, columns: Order) -> Floats:
@@ -73,11 +74,18 @@ def match_heads(
     better = overlaps > np.maximum(_STRONG_OVERLAP, fit_by_rows + 0.1)
     if not better.any():
         return None
+    heads, partners = ours[better], theirs[better]
     places = np.where(strong, rows.order.places, -1)
     cosines = np.where(strong, rows.cosines, np.float32(0))
-    places.reshape(-1, size)[ours[better]] = theirs[better, None] * size + np.arange(size)
-    cosines.reshape(-1, size)[ours[better]] = np.sqrt(overlaps[better, None])
-    return ChannelMatch(Order(places, len(y)), cosines), MixedHeads(size, ours[better] * size)
+    places.reshape(-1, size)[heads] = partners[:, None] * size + np.arange(size)
+    cosines.reshape(-1, size)[heads] = np.sqrt(overlaps[better, None])
+
+    # Rows that were too noisy to pair off may yet be in place, which is no mixing.
+    our_heads, their_heads = (matrix.reshape(-1, size, x.shape[1]) for matrix in (x, y))
+    in_place = (unit(our_heads[heads]) * their_heads[partners]).sum(axis=2) ** 2
+    fit_as_is = np.maximum(fit_by_rows[better], in_place.mean(axis=1))
+    gain = float((overlaps[better] - fit_as_is).sum()) * size / min(len(x), len(y))
+    return ChannelMatch(Order(places, len(y)), cosines), MixedHeads(size, heads * size, gain)
 
 
 def _pair_heads(

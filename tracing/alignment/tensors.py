@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tracing.models import DescribedModel
+from tracing.models import DescribedModel, TensorSpec
 from zkcred.arrays import Array, Model
 from zkcred.errors import MalformedInput
 
@@ -27,12 +27,21 @@ class Tensors:
 
     def shape(self, name: str) -> Shape | None:
         """The shape of a tensor of real numbers, and None for anything else."""
-        model = self._model
         with suppress(KeyError, MalformedInput):
-            tensor = model.specs[name] if isinstance(model, DescribedModel) else self.fetch(name)
+            tensor = self._spec(name)
             if tensor.size and tensor.dtype.kind not in "bc":
                 return tensor.shape
         return None
+
+    def could_pack(self, name: str, weights: int) -> bool:
+        """Whether its integers could hold this many weights, several in each, at 1 to 8 bits."""
+        tensor = self._spec(name)
+        bits, left_over = divmod(8 * tensor.nbytes, weights)
+        return tensor.dtype.kind in "iu" and tensor.size < weights and bits <= 8 and not left_over
+
+    def _spec(self, name: str) -> TensorSpec | Array:
+        model = self._model
+        return model.specs[name] if isinstance(model, DescribedModel) else self.fetch(name)
 
     def has_names_beyond(self, other: "Tensors") -> bool:
         return any(name not in other._model for name in self._model)

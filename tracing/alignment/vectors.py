@@ -15,6 +15,7 @@ from zkcred.arrays import Array
 class VectorMatch(NamedTuple):
     source: str
     order: Order
+    fit: float  # its correlation with the base's vector
 
     def arrange(self, tensor: Array, shape: Shape) -> Array:
         if self.order.is_identity:
@@ -42,7 +43,8 @@ def match_vectors(
             # A name is no proof, but it lowers what the numbers have to show.
             scores += 3 * (np.array(targets)[:, None] == np.array(others))
             for i, j in zip(*np.nonzero((scores > 5) & (fits > 0.3)), strict=True):
-                candidates.append((float(scores[i, j]), targets[i], VectorMatch(others[j], order)))
+                match = VectorMatch(others[j], order, float(fits[i, j]))
+                candidates.append((float(scores[i, j]), targets[i], match))
     found: dict[str, VectorMatch] = {}
     taken = set()
     for _, name, match in sorted(candidates, key=lambda entry: -entry[0]):
