@@ -1,10 +1,13 @@
 import os
+import tempfile
 
 import ml_dtypes  # noqa: F401  (lets any test name bfloat16)
 import pytest
 from hypothesis import settings
 
 from tests import seeds
+
+FOLDER_VARIABLE = "ZKCRED_STATE_DIR"
 
 # Tests run in parallel processes, so each keeps to one thread.
 for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
@@ -26,3 +29,16 @@ def pytest_configure(config):
         config.option.hypothesis_seed = seed
     settings.register_profile("seeded", derandomize=seed == 0, deadline=None, database=None)
     settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _bookmarks_of_shared_fixtures(tmp_path_factory):
+    os.environ[FOLDER_VARIABLE] = str(tmp_path_factory.mktemp("bookmarks"))
+
+
+@pytest.fixture(autouse=True)
+def bookmarks(monkeypatch):
+    """Each test is on a machine of its own, since seeded registries share their ids."""
+    with tempfile.TemporaryDirectory() as folder:
+        monkeypatch.setenv(FOLDER_VARIABLE, folder)
+        yield folder

@@ -1,31 +1,18 @@
 """Registries and small models whose every secret follows from a seed."""
 
-import hashlib
-import itertools
-from unittest import mock
-
-import numpy as np
-
-import tracing
+from benchmarks.support import registries
+from benchmarks.support.registries import small_model as small_model
 from tests.seeds import shifted
+from tracing import attacks
 
 
 def seeded_registry(path, seed=0, **options):
-    key = hashlib.sha256(f"registry {shifted(seed)}".encode()).digest()
-    with mock.patch("tracing.registry.store.secrets.token_bytes", return_value=key):
-        return tracing.Registry.create(path, **options)
+    return registries.seeded_registry(path, shifted(seed), **options)
 
 
-def small_model(seed=0, width=256):
-    """A four-layer perceptron, about as small as the default code allows."""
-    rng = np.random.default_rng(seed)
-    sizes = [20, width, width + 32, width + 64, 10]
-    model = {}
-    for layer, (inputs, outputs) in enumerate(itertools.pairwise(sizes)):
-        weight = rng.normal(0, inputs**-0.5, (outputs, inputs))
-        model[f"layers.{layer}.weight"] = weight.astype(np.float32)
-        model[f"layers.{layer}.bias"] = rng.normal(0, 0.1, outputs).astype(np.float32)
-    return model
+def retrained(model, seed=0):
+    """The model as training might leave it, with any mark still in it."""
+    return dict(attacks.noisy(model, 0.2, seed))
 
 
 def names(entries):

@@ -1,27 +1,30 @@
 """What a released version stored still opens whole, and still traces."""
 
+import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import ml_adapters
 import tracing
 import zkcred
-from tests.registries import names
-from tracing import records
+from tests.registries import names, snapshot
+from tracing import attacks, records
+from zkcred_cli.main import main
 
-FORMATS = sorted(Path(__file__).parent.glob("fixtures/format-*"))
+FIXTURES = Path(__file__).with_name("fixtures")
 
 
-@pytest.fixture(params=FORMATS, ids=lambda folder: folder.name)
-def stored(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / "stored")
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(FIXTURES / "format-1", tmp_path / "stored")
 
 
 def test_every_format_has_a_fixture():
-    assert [folder.name for folder in FORMATS] == [
+    assert sorted(folder.name for folder in FIXTURES.glob("format-*")) == [
         f"format-{number + 1}" for number in range(records.FORMAT)
     ]
 
@@ -83,3 +86,75 @@ def test_answers_to_stored_probes_are_traced(stored, registry, kind):
     with np.load(stored / f"{kind}-answers.npz") as arrays:
         finding = tracing.Registry.open(stored / registry).trace(answers=tracing.Answers(**arrays))
     assert [(entry.name, entry.carrier) for entry in finding.accused] == [("bob", kind)]
+
+
+def test_a_registry_of_format_1_is_read_unchanged_and_upgraded_by_its_first_write(stored):
+    before, registry = snapshot(stored), tracing.Registry.open(stored / "weights")
+    status = registry.status()
+    registry.report(status.cases[0].case)
+    registry.verify()
+    assert snapshot(stored) == before
+    registry.enroll("newcomer")
+    registry.verify()
+    upgraded = registry.status()
+    assert (upgraded.releases, upgraded.cases, upgraded.spent) == (
+        status.releases,
+        status.cases,
+        "1e-6",
+    )
+    registry.evidence(status.cases[0].case, stored / "again.evidence")
+    suspect = tracing.open_model(stored / "alice.safetensors")
+    for head in (registry.head(), (stored / "head.txt").read_text()):
+        [accused] = tracing.judge(stored / "again.evidence", suspect, head=head).accused
+        assert (accused.name, accused.delivery_proved) == ("alice", True)
+
+
+def test_evidence_closes_a_release_of_format_1_and_its_model_can_be_released_again(stored):
+    registry = tracing.Registry.open(stored / "weights")
+    registry.enroll("newcomer")
+    old = registry.get_release("open")
+    registry.demote("open", "alice")
+    pooled = dict(attacks.average([old.issue(name) for name in ("newcomer", "Zoë", "alice")]))
+    case = registry.trace(pooled).case
+    assert registry.status().releases[1].leads_only_for == ["alice"]
+    assert registry.closed_by_evidence(case) == registry.evidence(case, stored / "old") == ["open"]
+    ruling = tracing.judge(stored / "old", pooled, head=registry.head())
+    assert names(ruling.accused) == ["Zoë", "newcomer"]
+    with pytest.raises(zkcred.MalformedInput, match="release its model again"):
+        old.issue("alice")
+
+    leak = registry.release(old.base, name="again", colluders=3, capacity=10).issue("newcomer")
+    assert registry.evidence(registry.trace(leak).case, stored / "new") == []
+    ruling = tracing.judge(stored / "new", leak, head=registry.head())
+    assert (names(ruling.accused), ruling.spent) == (["newcomer"], "3e-6")
+    assert not re.search("alice|Zoë|revoked".encode(), (stored / "new").read_bytes())
+
+
+def test_the_command_asks_on_a_terminal_before_it_closes_a_release_of_format_1(stored, monkeypatch):
+    registry = tracing.Registry.open(stored / "weights")
+    case = registry.trace(tracing.open_model(stored / "zoe.pt")).case
+    command = ["evidence", str(registry.path), case, "-o", str(stored / "zoe.evidence")]
+    monkeypatch.setattr("zkcred_cli.prompts.on_terminal", lambda: True)
+    for answer, status, closed in (("n", 2, False), ("y", 0, True)):
+        result = CliRunner().invoke(main, command, input=answer)
+        assert "open was made in format 1" in result.stderr
+        assert (result.exit_code, registry.status().releases[1].closed) == (status, closed)
+
+
+def test_format_2_restores_remembers_traces_and_is_judged(tmp_path, bookmarks):
+    folder = FIXTURES / "format-2"
+    head, leak = (folder / "head.txt").read_text(), tracing.open_model(folder / "leak.safetensors")
+    [accused] = tracing.judge(folder / "alice.evidence", leak, head=head).accused
+    assert (accused.name, accused.delivery_proved) == ("alice", True)
+
+    registry = tracing.Registry.restore(folder / "backup.zip", tmp_path / "registry", head=head)
+    [bookmark] = Path(bookmarks).iterdir()
+    shutil.copyfile(folder / "bookmark.json", bookmark)
+    status, finding = registry.status(), registry.trace(leak)
+    assert (status.rolled_back, finding.case) == (False, status.cases[0].case)
+    assert (names(finding.accused), names(finding.leads)) == (["alice"], ["refused"])
+    assert status.releases[0].leads_only_for == ["alice", "refused", "revoked"]
+    copy = tracing.open_model(folder / "zoe.safetensors")
+    assert names(registry.trace(copy).accused) == ["Zoë"]
+    assert zkcred.digest(registry.get_release("v1").issue("Zoë")) == zkcred.digest(copy)
+    assert tracing.Federation.open(registry, "run").round == 2

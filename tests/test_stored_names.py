@@ -11,19 +11,27 @@ from tracing.records.finding import Finding
 
 RECORDS = {
     "created": "format registry total_budget",
-    "enrolled": "recipients",
-    "revoked": "name",
-    "released": "name base key_commitment capacity carriers layout trained_on leads_only",
-    "issued": "release name",
-    "copied": "release name digest",
-    "receipted": "release name digest head proof",
+    "upgraded": "format registry total_budget spent releases",
+    "enrolled": "recipients salt",
+    "revoked": "name salt",
+    "rekeyed": "name old_key new_key salt",
+    "released": "name base key_commitment capacity carriers layout trained_on leads_only key_label",
+    "issued": "release name row public_key salt",
+    "copied": "release name digest salt",
+    "receipted": "release name digest head proof public_key salt",
     "probed": "release carrier count labels digest",
-    "charged": "case budget suspect observations finding",
+    "charged": "case budget suspect observations finding spent",
+    "annotated": "case leads helping_slots salt",
     "opened": "release case",
+    "demoted": "release rows cause source model closed",
+    "rolled-back": "heads spent demotions lost_revocation all_known",
+    "reconciled": "spent epoch",
+    "hidden": "kind commitment release row",
 }
 FINDING = """case release verdict budget accused leads readings carrier probes name tail decoder
 score threshold bound reason share capacity issued positions erased coverage unit read total fit
-notes thresholds innocent points"""
+notes thresholds innocent points suspect size digest basis numbers_to_forge copies date receipt
+cautions"""
 # For each carrier, its settings and its arrays.
 CARRIERS = {
     "spread": ("version sites", "scales"),
@@ -40,10 +48,10 @@ CARRIERS = {
 
 def test_the_logs_tags_and_fields_keep_their_names():
     found = {
-        kind.__struct_config__.tag: " ".join(kind.__struct_encode_fields__)
+        kind.__struct_config__.tag: set(kind.__struct_encode_fields__)
         for kind in get_args(records.Record)
     }
-    assert found == {tag: f"{fields} time" for tag, fields in RECORDS.items()}
+    assert found == {tag: {*fields.split(), "time"} for tag, fields in RECORDS.items()}
 
 
 def test_a_findings_fields_keep_their_names():

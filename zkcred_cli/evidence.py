@@ -8,35 +8,56 @@ import msgspec
 import tracing
 from tracing.formats import Limits
 from tracing.progress import shown
-from zkcred_cli.options import force_option, json_option, limit_options, registry_argument
+from zkcred.outputs import require_free
+from zkcred_cli.options import PATH, force_option, json_option, limit_options, registry_argument
+from zkcred_cli.prompts import ask_to_publish, confirm, yes_option
 
 
 @click.command()
 @registry_argument
 @click.argument("case")
-@click.option("-o", "--output", metavar="FILE", required=True, type=click.Path(path_type=Path))
+@click.option("-o", "--output", metavar="FILE", required=True, type=PATH)
 @force_option
-def evidence(folder: Path, case: str, output: Path, force: bool) -> None:
-    """Write what a judge needs to replay CASE. This closes the release for good.
+@yes_option
+def evidence(folder: Path, case: str, output: Path, force: bool, yes: bool) -> None:
+    """Write what a judge needs to replay CASE.
 
-    The file holds the release's key and the unmarked base, so its holder could forge any copy.
-    Afterwards the release issues no copies, and new suspects give leads only.
+    The file holds the unmarked base and the accused's rows, so those rows give leads only from then
+    on. Other recipients stay certified. A release of format 1 must give up its key, and is closed.
     """
-    closed = tracing.Registry.open(folder).evidence(case, output, overwrite=force)
-    click.echo(
-        f"Wrote {output}. It holds the unmarked base and its key: give it only to the judge."
-    )
-    click.echo(f"Closed: {', '.join(closed)}. No more copies, and new suspects give leads only.")
+    registry = tracing.Registry.open(folder)
+    require_free(output, overwrite=force)
+    closed = {release.name for release in registry.status().releases if release.closed}
+    if closing := [name for name in registry.closed_by_evidence(case) if name not in closed]:
+        confirm(
+            f"{', '.join(closing)} was made in format 1, so its evidence holds its key and all "
+            "names. It will be closed: no more copies, and new suspects give leads only.",
+            yes,
+        )
+    whole = registry.evidence(case, output, overwrite=force)
+    click.echo(f"Wrote {output}. It holds the unmarked base: give it only to the judge.")
+    if whole:
+        click.echo(f"Closed: {', '.join(whole)}. To serve new recipients, release the model again.")
+    else:
+        click.echo(
+            "The rows that it opens give leads only from now on; `zkcred status` lists them."
+        )
+    ask_to_publish(registry)
 
 
 @click.command()
-@click.argument("file", type=click.Path(path_type=Path))
+@click.argument("file", type=PATH)
 @click.option(
     "--suspect",
-    type=click.Path(path_type=Path),
+    type=PATH,
     help="The model that was traced or, for a case on probes, the file of answers.",
 )
-@click.option("--head", required=True, metavar="HEX", help="A head of the log, got elsewhere.")
+@click.option(
+    "--head",
+    required=True,
+    metavar="HEX",
+    help="The latest head that the operator published, got from where it was published.",
+)
 @json_option
 @limit_options
 def judge(file: Path, suspect: Path | None, head: str, as_json: bool, limits: Limits) -> None:
@@ -63,7 +84,9 @@ def judge(file: Path, suspect: Path | None, head: str, as_json: bool, limits: Li
     for entry in ruling.accused:
         delivery = "proved by a receipt" if entry.delivery_proved else "not proved"
         click.echo(f"  {entry.name}: {entry.tail} tail, bound {entry.bound}, delivery {delivery}")
-    click.echo(f"The ledger had spent {ruling.spent} of {ruling.total_budget} with this case.")
+    for caution in ruling.cautions:
+        click.echo(f"Caution: {caution}")
+    click.echo(f"The registry had spent {ruling.spent} of {ruling.total_budget} with this case.")
     click.echo("Not checked:")
     for gap in ruling.not_checked:
         click.echo(f"  - {gap}")

@@ -30,6 +30,12 @@ _MODULES = {
     "verify": "credentials",
     "receipt": "receipt",
     "revoke": "registry",
+    "rekey": "registry",
+    "demote": "demotions",
+    "close": "demotions",
+    "backup": "backups",
+    "restore": "backups",
+    "reconcile": "backups",
     "head": "registry",
     "status": "registry",
 }

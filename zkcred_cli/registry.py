@@ -1,4 +1,4 @@
-"""init, enroll, revoke, head and status."""
+"""init, enroll, revoke, rekey, head and status."""
 
 from pathlib import Path
 
@@ -9,31 +9,31 @@ import zkcred
 from tracing import Registry
 from tracing.budget import DEFAULT_TOTAL
 from tracing.registry.roster import read_roster
-from zkcred_cli.options import json_option, registry_argument
+from zkcred_cli.options import PATH, json_option, registry_argument
+from zkcred_cli.prompts import ask_to_publish
 
 
 @click.command()
-@click.argument("folder", metavar="REG", type=click.Path(path_type=Path))
+@click.argument("folder", metavar="REG", type=PATH)
 @click.option(
     "--total-budget",
     default=DEFAULT_TOTAL,
-    show_default=True,
     metavar="P",
     help="The chance that this registry ever names an innocent.",
 )
 def init(folder: Path, total_budget: str) -> None:
     """Make a registry in the new folder REG."""
     Registry.create(folder, total_budget=total_budget)
-    click.echo(f"Made the registry {folder}. Keep it private, and back it up.")
+    click.echo(f"Made the registry {folder}. Keep it private, and see `zkcred backup`.")
 
 
 @click.command()
 @registry_argument
-@click.argument("keys", metavar="[PUB]...", nargs=-1, type=click.Path(path_type=Path))
+@click.argument("keys", metavar="[PUB]...", nargs=-1, type=PATH)
 @click.option("--name", "names", multiple=True, help="A recipient without a key; may be repeated.")
 @click.option(
     "--roster",
-    type=click.Path(path_type=Path),
+    type=PATH,
     metavar="CSV",
     help="A table with a name column and, optionally, a public_key column.",
 )
@@ -51,7 +51,7 @@ def enroll(
         *(read_roster(roster) if roster else ()),
     ]
     registry.enroll_many(entries)
-    click.echo(f"Enrolled {len(entries):,} recipient{'s' * (len(entries) != 1)}.")
+    click.echo(f"Enrolled {len(entries):,} {'recipient' if len(entries) == 1 else 'recipients'}.")
 
 
 @click.command()
@@ -59,14 +59,31 @@ def enroll(
 @click.argument("name")
 def revoke(folder: Path, name: str) -> None:
     """Stop new copies and logins for NAME, whose copies stay traceable."""
-    Registry.open(folder).revoke(name)
+    registry = Registry.open(folder)
+    registry.revoke(name)
     click.echo(f"Revoked {name}.")
+    ask_to_publish(registry)
+
+
+@click.command()
+@registry_argument
+@click.argument("name")
+@click.argument("key", metavar="PUB", type=PATH)
+def rekey(folder: Path, name: str, key: Path) -> None:
+    """Give NAME a new public key, or its first. Its earlier receipts stay valid.
+
+    It must be the same person's: NAME goes on answering for the copies that it has had.
+    """
+    registry, public_key = Registry.open(folder), zkcred.PublicKey.load(key)
+    registry.rekey(name, public_key)
+    click.echo(f"{name} now has the key with fingerprint {public_key.fingerprint}.")
+    ask_to_publish(registry)
 
 
 @click.command()
 @registry_argument
 def head(folder: Path) -> None:
-    """Print the log's head. Publish it after each release: a judge needs it."""
+    """Print the log's head. Publish it after each change: a judge needs the latest."""
     click.echo(Registry.open(folder).head())
 
 
@@ -84,8 +101,15 @@ def status(folder: Path, verify: bool, as_json: bool) -> None:
         click.echo(msgspec.json.encode(state))
         return
     click.echo(f"Registry    {state.registry}")
-    click.echo(f"Head        {state.head}{' (verified)' * verify}")
-    click.echo(f"Budget      {state.spent} spent of {state.total_budget}")
+    click.echo(f"Head        {state.head}{' (verified)' if verify else ''}")
+    if state.rolled_back:
+        click.echo("            Rolled back: nobody is certified until `zkcred reconcile`.")
+    if state.may_lack_revocation:
+        click.echo("            It may have forgotten a revocation or a new key: repeat those.")
+    click.echo(
+        f"Budget      {state.spent} spent of {state.total_budget}; {state.left} left, "
+        f"of which the next case takes {state.default_budget}"
+    )
     revoked = f"; revoked: {', '.join(state.revoked)}" if state.revoked else ""
     click.echo(f"Recipients  {state.recipients:,}{revoked}")
     for release in state.releases:
@@ -96,6 +120,8 @@ def status(folder: Path, verify: bool, as_json: bool) -> None:
         )
         if release.leads_only_because:
             click.echo(f"            Leads only: {release.leads_only_because}.")
+        elif release.leads_only_for:
+            click.echo(f"            Leads only for: {', '.join(release.leads_only_for)}.")
     for case in state.cases:
         click.echo(
             f"Case        {case.case} {case.time} {case.verdict} {', '.join(case.accused)}".rstrip()

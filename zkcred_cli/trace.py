@@ -8,34 +8,28 @@ import numpy as np
 
 import ml_adapters
 from tracing import Answers, Finding, Registry, open_model
-from tracing.budget import DEFAULT_BUDGET, parse_budget
+from tracing.budget import parse_budget
 from tracing.formats import Limits
 from tracing.formats.detection import detect
 from tracing.progress import shown
 from tracing.records.finding import Reading
 from zkcred.errors import MalformedInput
 from zkcred.outputs import require_free, staged, write_bytes
-from zkcred_cli.options import force_option, json_option, limit_options, registry_argument
-
-_FILE = click.Path(path_type=Path)
+from zkcred_cli.options import PATH, force_option, json_option, limit_options, registry_argument
 
 
 @click.command()
 @registry_argument
-@click.argument("suspect", required=False, type=_FILE)
-@click.option("--probes", "asked", type=_FILE, help="The file that `zkcred probes` wrote.")
-@click.option("--answers", type=_FILE, help="The suspect's probabilities or labels: CSV or .npy.")
+@click.argument("suspect", required=False, type=PATH)
+@click.option("--probes", "asked", type=PATH, help="The file that `zkcred probes` wrote.")
+@click.option("--answers", type=PATH, help="The suspect's probabilities or labels: CSV or .npy.")
 @click.option(
     "--budget",
-    default=DEFAULT_BUDGET,
-    show_default=True,
     metavar="P",
-    help="The chance of naming any innocent in this case.",
+    help="The chance of naming any innocent in this case.  [default: 1e-6, or less as it runs low]",
 )
 @json_option
-@click.option(
-    "--report", type=_FILE, metavar="FILE.html", help="Also write a page for lay readers."
-)
+@click.option("--report", type=PATH, metavar="FILE.html", help="Also write a page for lay readers.")
 @force_option
 @limit_options
 def trace(
@@ -43,7 +37,7 @@ def trace(
     suspect: Path | None,
     asked: Path | None,
     answers: Path | None,
-    budget: str,
+    budget: str | None,
     as_json: bool,
     report: Path | None,
     force: bool,
@@ -52,7 +46,7 @@ def trace(
     """Find whose copies SUSPECT, or a model that answered probes, derives from."""
     if (asked is None) != (answers is None) or not (suspect or asked):
         raise click.UsageError("Give a SUSPECT, or both --probes and --answers.")
-    registry, level = Registry.open(folder), parse_budget(budget)
+    registry, level = Registry.open(folder), None if budget is None else parse_budget(budget)
     if report:
         registry.require_outside(report)
         require_free(report, overwrite=force)
@@ -68,8 +62,11 @@ def trace(
                     observed += ml_adapters.blackbox.onnx_answers(registry, suspect)
                 finding = registry.trace(weights, answers=observed, budget=level)
     if report:
-        write_bytes(report, registry.report(finding.case).encode(), overwrite=force)
-    click.echo(msgspec.json.encode(finding.to_dict()) if as_json else _describe(finding))
+        write_bytes(report, registry.report(finding).encode(), overwrite=force)
+    if as_json:
+        click.echo(msgspec.json.encode(finding.to_dict()))
+    else:
+        click.echo(f"{_describe(finding)}\nThe budget has {registry.budget_left()} left.")
 
 
 def _read_answers(asked: Path, answers: Path) -> Answers:
@@ -81,7 +78,7 @@ def _read_answers(asked: Path, answers: Path) -> Answers:
         raise MalformedInput(
             f"{asked} is not a file that `zkcred probes` wrote: {error}"
         ) from error
-    return Answers(inputs, read_answers(answers, len(np.atleast_1d(inputs))))
+    return Answers(inputs, read_answers(answers, len(np.atleast_1d(inputs))), answers)
 
 
 def _describe(finding: Finding) -> str:
@@ -93,6 +90,9 @@ def _describe(finding: Finding) -> str:
         )
     for lead in finding.leads:
         lines.append(f"  {lead.name:{width}}  lead: {lead.reason}")
+    lines += [f"Caution: {caution}" for caution in finding.cautions]
+    if suspect := finding.suspect:
+        lines.append(f"Suspect {suspect.name!r}, {suspect.size:,} bytes, digest {suspect.digest}.")
     return "\n".join([*lines, *map(_describe_reading, finding.readings)])
 
 
@@ -117,7 +117,7 @@ def _describe_reading(reading: Reading) -> str:
 )
 @click.option("--labels", is_flag=True, help="The suspect gives top labels only.")
 @click.option("--carrier", help="Which carrier to probe.  [default: the first that can be]")
-@click.option("-o", "--output", metavar="PROBES.npy", required=True, type=_FILE)
+@click.option("-o", "--output", metavar="PROBES.npy", required=True, type=PATH)
 @force_option
 def probes(
     folder: Path,

@@ -27,6 +27,8 @@ SCHEMES = {"default": default_scheme(LENGTH, COLLUDERS), "paper": paper_scheme(L
 
 Generator = np.random.Generator
 Forger = Callable[[Code, Generator], Values]
+# Traces a word at a budget. Returns whether an innocent was named, and what the report gave away.
+Submit = Callable[[Values, Fraction], tuple[bool, float]]
 
 
 def collude(attack: str, code: Code, rng: Generator) -> Values:
@@ -35,13 +37,13 @@ def collude(attack: str, code: Code, rng: Generator) -> Values:
 
 def lookalike(code: Code, rng: Generator) -> Values:
     """The copy of a recipient who does not exist, made by someone who knows the biases."""
-    return np.where(rng.random(LENGTH) < code.biases, 1.0, -1.0)
+    return np.where(rng.random(code.scheme.length) < code.biases, 1.0, -1.0)
 
 
 def rare_bits(code: Code, rng: Generator) -> Values:
     """Knowing the biases, bet on the rare bit at a few positions, for the heaviest tail."""
-    bets = np.sign(0.5 - code.biases) * rng.exponential(size=LENGTH) ** 2
-    return np.where(rng.random(LENGTH) < 0.2, bets, np.nan)
+    bets = np.sign(0.5 - code.biases) * rng.exponential(size=code.scheme.length) ** 2
+    return np.where(rng.random(len(bets)) < 0.2, bets, np.nan)
 
 
 FORGERS: dict[str, Forger] = {
@@ -64,23 +66,31 @@ def one_forgery(forger: Forger, code: Code, rng: Generator) -> bool:
     return names_innocent(investigate(forger(code, rng), code, BUDGET))
 
 
-def campaign(sees_scores: bool, code: Code, rng: Generator) -> bool:
-    """Submit words, then a blend weighted by what their reports showed. All share the budget.
-
-    The attacker uses the victim's score if it is shown, and otherwise every number that is.
-    """
+def learn_from_reports(submit: Submit, code: Code, rng: Generator) -> bool:
+    """Submit words, then a blend weighted by what their reports showed. All share the budget."""
     budget, words, signals, named = BUDGET / REPORTS, [], [], False
     for _ in range(REPORTS - 1):
-        words.append(collude("coin flip", code, rng) * rng.choice([-1, 1], LENGTH, p=[0.3, 0.7]))
-        found = investigate(words[-1], code, budget)
-        named |= names_innocent(found)
+        flips = rng.choice([-1, 1], code.scheme.length, p=[0.3, 0.7])
+        words.append(collude("coin flip", code, rng) * flips)
+        framed, signal = submit(words[-1], budget)
+        named |= framed
+        signals.append(signal)
+    blend = (np.array(signals) - np.mean(signals)) @ np.array(words)
+    return named or submit(blend, budget)[0]
+
+
+def campaign(sees_scores: bool, code: Code, rng: Generator) -> bool:
+    """The attacker uses the victim's score if it is shown, and otherwise every number that is."""
+
+    def submit(values: Values, budget: Fraction) -> tuple[bool, float]:
+        found = investigate(values, code, budget)
         shown = {hit.slot: hit.score for hit in (*found.hits, *found.leads)}
         if sees_scores:
-            shown[VICTIM] = standard_scores(words[-1], code, [VICTIM])[0]
+            shown[VICTIM] = standard_scores(values, code, [VICTIM])[0]
         thresholds = sum(entry.score or 0 for entry in found.thresholds)
-        signals.append(shown.get(VICTIM, thresholds + sum(shown.values())))
-    blend = (np.array(signals) - np.mean(signals)) @ np.array(words)
-    return named or names_innocent(investigate(blend, code, budget))
+        return names_innocent(found), shown.get(VICTIM, thresholds + sum(shown.values()))
+
+    return learn_from_reports(submit, code, rng)
 
 
 @contextmanager
@@ -99,7 +109,10 @@ def peeking() -> Iterator[None]:
 def binomial_test(scheme: Scheme, trial: Callable[[Code, Generator], bool], keys: int) -> Row:
     """Run `trial` on fresh keys, and test whether it names innocents more often than it may."""
     rng = np.random.default_rng(0)
-    named = sum(trial(Code(scheme, rng.bytes(32)), rng) for _ in range(keys))
+    return against_budget(sum(trial(Code(scheme, rng.bytes(32)), rng) for _ in range(keys)), keys)
+
+
+def against_budget(named: int, keys: int) -> Row:
     chance = float(binomtest(named, keys, float(BUDGET), alternative="greater").pvalue)
     return {"keys": keys, "named": named, "rate": named / keys, "passes": chance > SIGNIFICANCE}
 

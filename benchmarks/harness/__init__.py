@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import os
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -29,6 +30,7 @@ from benchmarks.harness.measures import (
     time_calls,
 )
 from benchmarks.harness.results import Plot, Row, Table, machine, write_json, write_results
+from tracing.registry.bookmark import FOLDER_VARIABLE
 from zkcred.errors import MalformedInput, ZkcredError
 
 __all__ = [
@@ -193,6 +195,9 @@ def command(
         return
     if unknown := [name for name in names if name not in known]:
         raise click.UsageError(f"there is no benchmark {unknown[0]!r}; see --list")
+    # The benchmarks' registries are thrown away, and so should their bookmarks be.
+    bookmarks = click.get_current_context().with_resource(tempfile.TemporaryDirectory())
+    os.environ.setdefault(FOLDER_VARIABLE, bookmarks)
     try:
         for name in [*loaded, *names]:
             experiment = loaded.get(name) or _load(name)

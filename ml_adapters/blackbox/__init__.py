@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tracing import Answers, Finding, Registry, progress
-from tracing.budget import DEFAULT_BUDGET, BudgetLike, parse_budget
+from tracing.budget import BudgetLike, parse_budget
 from tracing.carriers.interface import Observed
 from tracing.carriers.probing import Runner
 from zkcred.arrays import Array, as_array
@@ -27,14 +27,15 @@ def trace(
     count: int | None = None,
     labels: bool = False,
     batch: int = 64,
-    budget: BudgetLike = DEFAULT_BUDGET,
+    budget: BudgetLike | None = None,
 ) -> Finding:
     """Put `count` probes to `suspect`, a `batch` at a time, and trace its answers.
 
     It returns logits or probabilities for each input or, with `labels`, a class counted from 0.
     None stands for a refused input or batch. By default, all of the release's probes are used.
     """
-    parse_budget(budget)  # before any query is paid for
+    if budget is not None:
+        parse_budget(budget)  # before any query is paid for
     source = registry.get_release(release)
     for kind, carrier in source.probed_carriers():
         if Observed.SCORES in carrier.observes:

@@ -17,7 +17,7 @@ def trace(
     registry: Registry,
     module: nn.Module,
     *,
-    budget: BudgetLike = DEFAULT_BUDGET,
+    budget: BudgetLike | None = None,
     device: Device = None,
 ) -> Finding:
     """One investigation of a module of any architecture, on every carrier that can read it."""

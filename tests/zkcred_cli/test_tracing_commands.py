@@ -9,6 +9,7 @@ import pytest
 from click.testing import CliRunner
 from safetensors.numpy import load_file, save_file
 
+import zkcred
 from tests.registries import seeded_registry, small_model, snapshot
 from zkcred_cli.main import main
 
@@ -44,11 +45,56 @@ def test_the_whole_story_from_receipt_to_judge():
     assert [(each["name"], each["tail"]) for each in finding["accused"]] == [("alice", "positive")]
     assert finding["case"] in Path("case.html").read_text(encoding="utf-8")
     run(f"evidence reg {finding['case']} -o case.evidence")
-    assert "closed" in run("status reg --verify").stdout
+    assert "Leads only for: alice." in run("status reg --verify").stdout
     judge = f"judge case.evidence --head {head} --suspect"
     assert "delivery proved" in run(f"{judge} leak.safetensors").stdout
     assert json.loads(run(f"{judge} leak.safetensors --json").stdout)["case"] == finding["case"]
     assert "not the model" in run(f"{judge} model.safetensors", 1).stderr
+
+
+def test_the_report_and_the_json_identify_the_suspect_and_each_named_copy():
+    head, digest = (
+        run("head reg").stdout.strip(),
+        zkcred.digest(load_file("leak.safetensors")).hex(),
+    )
+    size = Path("leak.safetensors").stat().st_size
+    [first] = json.loads(run("trace reg leak.safetensors --json").stdout)["accused"][0]["copies"]
+    assert (first["digest"], first["receipt"]) == (digest, None)
+    run(f"receipt sign --key alice.key --model leak.safetensors --head {head} -o alice.receipt")
+    run("receipt file reg alice.receipt")
+    Path("leak.safetensors").rename("<b>found")
+    finding = json.loads(run("trace reg '<b>found' --json --report case.html").stdout)
+    assert finding["suspect"] == {"name": "<b>found", "size": size, "digest": digest}
+    [copy], page = finding["accused"][0]["copies"], Path("case.html").read_text(encoding="utf-8")
+    dates = f"Issued on {first['date'][:10]}", f"Receipt filed on {copy['receipt'][:10]}"
+    for words in ("&lt;b&gt;found", f"{size:,} bytes", *dates):
+        assert words in page
+    assert page.count(digest) == 2
+
+
+def test_a_restored_registry_certifies_again_once_it_is_reconciled():
+    run("backup reg -o backup.zip")
+    run("issue reg v1 --to bob -o bob.safetensors")
+    assert "leads only for 'alice'" in run("release reg leak.safetensors --name v2", 2).stderr
+    head = run("head reg").stdout.strip()
+    assert "reconcile" in run(f"restore backup.zip new --head {head}").stdout
+    assert "Rolled back" in run("status new").stdout
+    assert "point to bob" in run("trace new bob.safetensors").stdout
+    run("reconcile new --keep v1")
+    run("issue new v1 --to bob -o again.safetensors")
+    traced = run("trace new bob.safetensors").stdout
+    assert "certified-attribute" in traced
+    assert "The budget has 9.98e-4 left." in traced
+    assert "was refused" in run("trace new leak.safetensors").stdout
+
+
+def test_a_key_is_changed_and_a_row_or_a_release_is_given_up():
+    run("keygen bob")
+    assert "fingerprint" in run("rekey reg bob bob.pub").stdout
+    run("demote reg v1 --recipient alice")
+    assert "uncertified-lead" in run("trace reg leak.safetensors").stdout
+    assert "for good" in run("close reg v1").stderr
+    assert "closed" in run("issue reg v1 --to bob -o bob.safetensors", 2).stderr
 
 
 def test_issuing_to_all_skips_the_revoked_and_stays_in_the_folder():
@@ -105,7 +151,6 @@ def test_a_negative_result_exits_with_zero_and_shows_its_coverage():
         ("release reg missing.npz --name v2", "missing.npz"),
         ("release reg tiny.npz --name v2", "so small a model"),
         ("release reg model.safetensors --name v2", "already released"),
-        ("release reg leak.safetensors --name v2", "--trained-on v1"),
         ("release reg tiny.npz --name V1", "exists"),
         ("release reg tiny.npz --name v2 --trained-on v0", "no release 'v0'"),
         ("release reg tiny.npz --name v2 --colluders 0", "colluders"),
@@ -133,6 +178,14 @@ def test_a_negative_result_exits_with_zero_and_shows_its_coverage():
         (f"judge alice.pub --suspect leak.safetensors --head {'0' * 64}", "evidence"),
         ("judge leak.safetensors --head abc", "64 hex digits"),
         ("receipt file reg alice.pub", "not a whole receipt"),
+        ("rekey reg dave alice.pub", "not enrolled"),
+        ("rekey reg bob alice.pub", "key of 'alice'"),
+        ("demote reg v2", "no release 'v2'"),
+        ("close reg v1 --recipient dave", "not enrolled"),
+        ("backup reg -o reg/backup", "inside the registry"),
+        (f"restore alice.pub new --head {'0' * 64}", "alice.pub is damaged, or is not"),
+        (f"restore missing new --head {'0' * 64}", "missing"),
+        ("reconcile reg", "no rollback"),
     ],
 )
 def test_bad_input_gives_one_line_and_changes_nothing(tmp_path, command, cause):

@@ -44,10 +44,17 @@ class Coverage(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Readout:
-    """One value per code position: near +1 for a 1, near -1 for a 0, and NaN where erased."""
+    """One value per code position: near +1 for a 1, near -1 for a 0, and NaN where erased.
+
+    `precision` is given only by a carrier that spreads each position over many weights. It is
+    1 / the variance that a value gets from its weights' noise, and about the number of those
+    weights in an untouched copy.
+    """
 
     values: Values = field(repr=False)
     coverage: Coverage
+    precision: Values | None = field(default=None, repr=False)
+    related: bool = True  # False if the suspect has only its shapes in common with the base
 
 
 @dataclass(frozen=True)

@@ -32,10 +32,13 @@ class Hit(msgspec.Struct, frozen=True):
     bound: str
     score: float
     threshold: float
+    given: tuple[
+        int, ...
+    ] = ()  # the other slots whose rows went into its table; as secret as scores
 
 
 class Accusation(msgspec.Struct, frozen=True):
-    """All that may be shown of a scoring. It holds nothing about a row below the threshold."""
+    """The outcome of a scoring. It holds no score below the threshold."""
 
     hits: tuple[Hit, ...]
     leads: tuple[Hit, ...]
@@ -70,13 +73,16 @@ class _Test:
     def _standard(self, score: int) -> float:
         return round((score - self._mean) / self._deviation, 2)  # more digits would leak the biases
 
-    def passed(self, slots: NDArray[np.int64], scores: Scores) -> Iterator[Hit]:
+    def passed(
+        self, slots: NDArray[np.int64], scores: Scores, given: tuple[int, ...]
+    ) -> Iterator[Hit]:
         if self._least is None or self.threshold is None:
             return
         past = scores >= self._least
         for slot, score in zip(slots[past].tolist(), scores[past].tolist(), strict=True):
             bound = decimal_bound(self._certify(score), self._factor)
-            yield Hit(slot, self._tail, self._decoder, bound, self._standard(score), self.threshold)
+            standard = self._standard(score)
+            yield Hit(slot, self._tail, self._decoder, bound, standard, self.threshold, given)
 
 
 def accuse(
@@ -106,12 +112,23 @@ def accuse(
         factor = capacity / (Fraction(share) * scheme.share(name, tail))
         plain = _Test(decoding.table, code, name, tail, factor, budget)
         thresholds.append(Threshold(name, tail, plain.threshold))
-        for table, tried, totals in _trials(decoding, code, issued, scores):
+        for table, given, tried, totals in _trials(decoding, code, issued, scores):
             same = table is decoding.table
             test = plain if same else _Test(table, code, name, tail, factor, budget)
-            passed.extend(test.passed(tried, totals))
+            passed.extend(test.passed(tried, totals, given))
 
-    passed.sort(key=lambda hit: (TAILS.index(hit.tail), Decimal(hit.bound), hit.slot))
+    # Evidence must open the rows that a table was given, so prefer one that needs nobody unnamed.
+    certified = {hit.slot for hit in passed if Decimal(hit.bound) <= budget}
+
+    def preference(hit: Hit) -> tuple[int, bool, Decimal, int]:
+        return (
+            TAILS.index(hit.tail),
+            not certified.issuperset(hit.given),
+            Decimal(hit.bound),
+            hit.slot,
+        )
+
+    passed.sort(key=preference)
     hits: dict[int, Hit] = {}
     leads: dict[int, Hit] = {}
     for hit in passed:
@@ -123,21 +140,20 @@ def accuse(
 
 def _trials(
     decoding: Decoding, code: Code, slots: NDArray[np.int64], scores: Scores
-) -> Iterator[tuple[Table, NDArray[np.int64], Scores]]:
-    """Tables, each with the slots that it never saw and so may judge, and their scores."""
+) -> Iterator[tuple[Table, tuple[int, ...], NDArray[np.int64], Scores]]:
+    """Tables, each with the slots that it was given, others that it may judge, and their scores."""
     if decoding.sharpen is None:
-        yield decoding.table, slots, scores
+        yield decoding.table, (), slots, scores
         return
     best = _best(scores, decoding.shortlist)
-    groups: dict[int, tuple[Table, list[int]]] = {}
+    groups: dict[tuple[int, ...], tuple[Table, list[int]]] = {}
     for candidate in best.tolist():
         others = best[best != candidate]
-        table = decoding.sharpen(slots[others], scores[others])
-        groups.setdefault(id(table), (table, []))[1].append(candidate)
-    for table, members in groups.values():
-        same = table is decoding.table
-        totals = scores[members] if same else score_rows([table], code, slots[members])[0]
-        yield table, slots[members], totals
+        table, used = decoding.sharpen(slots[others], scores[others])
+        groups.setdefault(tuple(slots[others[:used]].tolist()), (table, []))[1].append(candidate)
+    for given, (table, members) in groups.items():
+        totals = score_rows([table], code, slots[members])[0] if given else scores[members]
+        yield table, given, slots[members], totals
 
 
 def _best(scores: Scores, count: int) -> NDArray[np.intp]:
@@ -176,7 +192,7 @@ def candidate_table(
     others = issued[issued != slot]
     scores = score_rows([decoding.table], code, others)[0]
     best = _best(scores, decoding.shortlist)
-    return decoding.sharpen(others[best], scores[best])
+    return decoding.sharpen(others[best], scores[best])[0]
 
 
 def innocent_histogram(

@@ -50,11 +50,11 @@ def decode(readings: Values, code: Code, capacity: int) -> Decoding:
         if_zero, if_one = _likelihoods(bits, biases, size, rows, [guilt for _, guilt in given])
         return to_table(at_all_positions(np.log(if_one / if_zero)), code.biases, rule)
 
-    def sharpen(slots: NDArray[np.int64], scores: Scores) -> Table:
+    def sharpen(slots: NDArray[np.int64], scores: Scores) -> tuple[Table, int]:
         log_odds = scores[: min(size - 1, _MOST_GIVEN_ROWS)] / scale + offset
         guilt = 1 / (1 + np.exp(-log_odds[log_odds >= _LEAST_LOG_ODDS]))
         given = tuple(zip(slots[: len(guilt)].tolist(), guilt.tolist(), strict=True))
-        return table_given(given) if given else table
+        return table_given(given) if given else table, len(given)
 
     return Decoding(table, sharpen, 2 * size)
 

@@ -25,10 +25,11 @@ class Decoding:
 
     `sharpen(slots, scores)` is given everyone's score under `table` except the candidate's, best
     first, and may leave out all past the `shortlist`. Only the shortlist is tried as candidates.
+    It returns a table, and how many of the first `slots` it has used the rows of.
     """
 
     table: Table = field(repr=False)
-    sharpen: Callable[[NDArray[np.int64], Scores], Table] | None = None
+    sharpen: Callable[[NDArray[np.int64], Scores], tuple[Table, int]] | None = None
     shortlist: int = 0
 
 

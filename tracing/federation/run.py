@@ -169,6 +169,8 @@ class Federation:
             base = dict(self._round.base)
             for name, change in step.items():
                 base[name] = moved(base[name], change)
+            # A client must not end its own certificates by blending an older copy into its reply.
+            self.registry.require_unmarked(base, remember=False)
             self._begin(base, moments)
             return clients
 
@@ -181,6 +183,7 @@ class Federation:
             base = conformed(state, self._round.base)
             if not all(np.array_equal(base[name], old) for name, old in self._round.base.items()):
                 self._require_running()
+                self.registry.require_unmarked(base)
                 self._begin(base, {})
 
     def relay(self, client: str, state: ModelLike) -> tuple[dict[str, Array], Delivery]:
@@ -216,7 +219,6 @@ class Federation:
         return Delivery(client, self._round, row)
 
     def _begin(self, base: Model, moments: Model) -> None:
-        self.registry.require_unmarked(base)
         following = self._carrier.round(self.round + 1, base)  # may refuse the base too
         self._carrier.folder.append(following.number, base, moments)
         self._round = following

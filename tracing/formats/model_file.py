@@ -33,13 +33,13 @@ class ModelFile(DescribedModel):
             contents.check_unpacked(contents.unpacked_bytes)
             self._resources = contents.resources.pop_all()
         super().__init__(contents.specs, contents.fetch)
-        self._path, self.skipped = path, contents.skipped
+        self.path, self.skipped = path, contents.skipped
 
     @cached_property
     def layout(self) -> Layout:
         if self._describe_layout is None:
-            raise MalformedInput(f"{self._path} was opened as a suspect, and has no layout to copy")
-        with blaming(self._path):
+            raise MalformedInput(f"{self.path} was opened as a suspect, and has no layout to copy")
+        with blaming(self.path):
             return self._describe_layout()
 
     def close(self) -> None:

@@ -23,11 +23,7 @@ def open_model(
     Only a suspect may be in a format that is never written, such as ONNX.
     """
     path = Path(path)
-    if path.is_dir():
-        open_file = partial(_open_file, limits=limits, suspect=suspect)
-        model = ModelFile(partial(read_folder, open_file=open_file), path, limits, suspect)
-    else:
-        model = _open_file(path, limits, suspect)
+    model = _open(path, limits, suspect)
     try:
         if not model:
             cause = f" ({model.skipped[0]})" if model.skipped else ""
@@ -40,8 +36,15 @@ def open_model(
 
 
 def open_stored(path: Path, limits: Limits = NO_LIMITS) -> ModelFile:
-    """Open a file that zkcred wrote for its own use. It may hold any tensors, or none."""
-    return _open_file(path, limits, suspect=False)
+    """Open a file or folder that zkcred wrote. It may hold any tensors, or none."""
+    return _open(path, limits, suspect=False)
+
+
+def _open(path: Path, limits: Limits, suspect: bool) -> ModelFile:
+    if not path.is_dir():
+        return _open_file(path, limits, suspect)
+    open_file = partial(_open_file, limits=limits, suspect=suspect)
+    return ModelFile(partial(read_folder, open_file=open_file), path, limits, suspect)
 
 
 def _open_file(path: Path, limits: Limits, suspect: bool) -> ModelFile:

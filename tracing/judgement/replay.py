@@ -5,7 +5,7 @@ row is sound. The arithmetic is `checker`'s, which shares nothing with the certi
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from decimal import ROUND_CEILING, Context, Decimal, InvalidOperation
 from fractions import Fraction
 from pathlib import Path
@@ -13,26 +13,37 @@ from typing import NoReturn
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
 import zkcred
 from tracing import records
 from tracing.budget import format_budget, parse_budget
-from tracing.carriers.interface import Values
+from tracing.carriers.interface import Readout
 from tracing.carriers.probing import ProbedCarrier
 from tracing.certificates.accusation import candidate_table
 from tracing.formats import DEFAULT_LIMITS, Limits
 from tracing.judgement import checker
+from tracing.judgement.delivery import receipt_key
+from tracing.judgement.opened_release import OpenedRelease, open_release
 from tracing.judgement.witnessed_log import WitnessedLog, require
 from tracing.progress import track
 from tracing.records.evidence import Evidence, open_evidence
-from tracing.records.finding import Accused, Finding, Reading, Verdict, verdict_for
+from tracing.records.finding import (
+    Accused,
+    Basis,
+    Finding,
+    Reading,
+    SuspectFile,
+    Verdict,
+    verdict_for,
+)
 from tracing.records.keyed_release import KeyedRelease
-from tracing.records.receipts import Receipt, parse_head
-from tracing.records.rules import shares, why_uncertified
+from tracing.records.readouts import CarrierReadout, shares
+from tracing.records.receipts import parse_head
 from tracing.records.suspects import answers_model, suspect_model
 from zkcred.arrays import Model, ModelLike
-from zkcred.errors import InvalidEvidence, InvalidProof, MalformedInput
+from zkcred.errors import InvalidEvidence, MalformedInput
 from zkcred.outputs import PathLike
 
 _ROUND_UP = Context(prec=2, rounding=ROUND_CEILING, Emin=-(10**9))
@@ -44,7 +55,9 @@ class Confirmed(msgspec.Struct, frozen=True):
     release: str
     bound: str  # the judge's own
     delivery_proved: bool
-    public_key: str | None
+    public_key: str | None  # the receipt's, or else the recipient's when it got its copy
+    basis: Basis  # this and the next are the judge's own too
+    numbers_to_forge: int
 
 
 class Judgement(msgspec.Struct, frozen=True):
@@ -59,6 +72,8 @@ class Judgement(msgspec.Struct, frozen=True):
     spent: str
     total_budget: str
     not_checked: tuple[str, ...]
+    suspect: SuspectFile | None  # as the operator described it; only the digest is checked
+    cautions: tuple[str, ...]  # what else the log holds that bears on the finding
 
     def __bool__(self) -> NoReturn:
         raise TypeError("a judgement has no truth value; bad evidence raises InvalidEvidence")
@@ -74,26 +89,27 @@ def judge(
 ) -> Judgement:
     """Confirm the finding in the evidence at `path`, or raise `zkcred.InvalidEvidence`.
 
+    `head` should be the latest that the operator has published: only then does the judge see all
+    that the registry has since logged against the finding.
     A case on weights needs the `suspect`. A case on answers to probes holds them, and `answers`
     are compared with those.
     """
     witnessed = parse_head(head)
     with open_evidence(Path(path), limits) as evidence:
-        case = _Case(evidence, WitnessedLog(evidence.dossier.log, witnessed))
+        case = _Case(evidence, witnessed)
         weights = None if suspect is None else suspect_model(suspect)
         case.match(weights, answers)
         try:
             return case.confirm(weights)
-        except (
-            MalformedInput
-        ) as error:  # the suspect is the logged one, so the evidence is at fault
+        except MalformedInput as error:
+            # The suspect is the logged one, so the evidence is at fault.
             raise InvalidEvidence(f"the evidence cannot be replayed: {error}") from error
 
 
 def answers_needed(path: PathLike, *, head: str, limits: Limits = DEFAULT_LIMITS) -> int | None:
     """How many answers the case rests on, or None if its suspect is a model's weights."""
     with open_evidence(Path(path), limits) as evidence:
-        case = _Case(evidence, WitnessedLog(evidence.dossier.log, parse_head(head)))
+        case = _Case(evidence, parse_head(head))
     asked = [] if case.charge.suspect else [seen.probes for seen in case.charge.observations]
     probed = case.log.all(records.Probed)
     return next((each.count for each in probed if each.digest in asked), None)
@@ -107,21 +123,29 @@ def _finding(evidence: Evidence) -> Finding:
 
 
 class _Case:
-    def __init__(self, evidence: Evidence, log: WitnessedLog) -> None:
-        self.evidence, self.log, self.finding = evidence, log, _finding(evidence)
+    def __init__(self, evidence: Evidence, head: bytes) -> None:
+        self.log = log = WitnessedLog(evidence.dossier.log, evidence.dossier.start, head)
+        self.evidence, self.finding = evidence, _finding(evidence)
+        self.gaps: list[str] = []
+        self.cautions: list[str] = []
         self.charge = log.charge(self.finding.case)
         self.moment = log.index(self.charge)
         dossier, finding = evidence.dossier, self.finding
         require(
             records.commit(dossier.salt, dossier.finding.encode()) == self.charge.finding
             and finding.budget == self.charge.budget,
-            "the finding is not the one that the ledger was charged for",
+            "the finding is not the one that the budget was charged for",
         )
         require(
             finding.accused
             and finding.verdict == verdict_for(finding.accused, ())
             and finding.release == finding.accused[0].release,
             "the verdict does not follow from the names in the finding",
+        )
+        charged = [self.charge.suspect or seen.answers for seen in self.charge.observations]
+        require(
+            finding.suspect is None or finding.suspect.digest in [self.charge.suspect, *charged],
+            "the finding describes a suspect that is not the model of the case",
         )
 
     def match(self, suspect: Model | None, answers: ArrayLike | None) -> None:
@@ -152,16 +176,20 @@ class _Case:
         require(
             len(confirmed) == len(finding.accused), "a name in the finding comes from no readout"
         )
+        accused = tuple(confirmed[entry] for entry in finding.accused)
+        own = [replace(entry, basis=confirmed[entry].basis) for entry in finding.accused]
         return Judgement(
             case=finding.case,
             release=finding.release,
             verdict=finding.verdict,
             budget=finding.budget,
-            accused=tuple(confirmed[entry] for entry in finding.accused),
-            summary=msgspec.structs.replace(finding, leads=()).summary(),
+            accused=accused,
+            summary=replace(finding, accused=tuple(own), leads=()).summary(),
             spent=format_budget(log.spent(self.charge)),
-            total_budget=log.created.total_budget,
-            not_checked=tuple(self._not_checked()),
+            total_budget=log.total_budget,
+            not_checked=tuple(dict.fromkeys(self._not_checked())),
+            suspect=finding.suspect,
+            cautions=tuple(dict.fromkeys(self.cautions)),
         )
 
     def _check_shares(self) -> None:
@@ -180,33 +208,13 @@ class _Case:
             "the budget was not shared out as the releases fixed",
         )
 
-    def _open(self, name: str) -> KeyedRelease:
-        log = self.log
-        terms = log.release(name, self.moment)
-        require(
-            log.index(terms) < log.witnessed,
-            f"this head does not cover the release {name!r}; it must not predate the release",
-        )
-        key = self.evidence.dossier.keys.get(name, b"")
-        require(
-            len(key) == 32 and records.commit(key) == terms.key_commitment,
-            f"the key of {name!r}, and so its rows, are not the ones that the log committed to",
-        )
-        earlier = (
-            log.all(records.Released, self.moment),
-            log.all(records.Opened, self.moment),
-        )
-        doubt = why_uncertified(terms, *earlier)
-        require(not doubt, f"{name!r} could give leads only: {doubt}")
-        return KeyedRelease(terms, key, self.evidence.model)
-
-    def _read(self, release: KeyedRelease, reading: Reading, suspect: Model | None) -> Values:
+    def _read(self, release: KeyedRelease, reading: Reading, suspect: Model | None) -> Readout:
         carrier = release.carrier(reading.carrier)
         if reading.probes is None:
             readout = None if suspect is None else carrier.read(suspect)
             if readout is None:
                 raise InvalidEvidence(f"the {reading.carrier} carrier cannot read this suspect")
-            return readout.values
+            return readout
         asked = reading.source
         probed = self.log.all(records.Probed, self.moment)
         probed = [each for each in probed if (each.release, each.carrier, each.digest) == asked]
@@ -215,95 +223,115 @@ class _Case:
             raise InvalidEvidence("the answers are not to probes that were logged before the case")
         answers = self.evidence.model(seen[0].answers).get("answers", np.empty(0))
         require(answers.shape[:1] == (probed[0].count,), "the answers do not number the probes")
-        return carrier.read_answers(answers, carrier.answer_kind(labels=probed[0].labels)).values
+        return carrier.read_answers(answers, carrier.answer_kind(labels=probed[0].labels))
 
     def _replay(
         self, reading: Reading, entries: Sequence[Accused], suspect: Model | None
     ) -> dict[Accused, Confirmed]:
-        release, registry = self._open(reading.release), self.log.created.registry
-        issued = self.log.issued(release.terms, self.moment)
+        terms = self.log.release(reading.release, self.moment)
+        opened = open_release(self.evidence, self.log, terms, self.moment)
         require(
-            (reading.capacity, reading.issued) == (release.capacity, len(issued)),
+            (reading.capacity, reading.issued) == (terms.capacity, opened.issued),
             "the finding counts other recipients than the log does",
         )
-        slots = np.array([records.slot_of(registry, name) for name in issued], np.int64)
-        code, values = release.code(reading.carrier), self._read(release, reading, suspect)
-        roster, confirmed = self.log.roster(self.moment), {}
-        for entry in track(entries, "Certifying"):
-            require(entry.name in issued, f"{entry.name!r} was issued no copy before the case")
-            slot, decoder, tail = records.slot_of(registry, entry.name), entry.decoder, entry.tail
-            share = Fraction(reading.share) * code.scheme.share(decoder, tail)
-            table = candidate_table(
-                values,
-                code,
-                slots,
-                capacity=release.capacity,
-                slot=slot,
-                decoder=decoder,
-                tail=tail,
-            )
-            exact = checker.row_tail(table, code.biases, code.row(slot)) * release.capacity / share
-            bound = _ROUND_UP.divide(exact.numerator, exact.denominator)
-            require(
-                exact <= parse_budget(self.charge.budget),
-                f"the row of {entry.name!r} does not score high enough for this case's budget",
-            )
-            require(
-                _supports(bound, entry.bound),
-                f"the finding claims a bound of {entry.bound} for {entry.name!r}, not {bound:.1e}",
-            )
-            key = roster[entry.name]
-            delivered = self._delivered(release.terms, entry.name, key)
+        for entry in entries:
+            self._check_log_on(entry.name, opened)
+        read = CarrierReadout(
+            opened.release, reading.carrier, self._read(opened.release, reading, suspect)
+        )
+        bounds = [
+            self._certify(entry, opened, read, reading) for entry in track(entries, "Certifying")
+        ]
+        slots = [opened.holders[entry.name].slot for entry in entries]
+        strengths = read.shown_by(slots, self.log.doubts(self.moment))
+        confirmed = {}
+        for entry, bound, strength in zip(entries, bounds, strengths, strict=True):
+            key = opened.holders[entry.name].public_key
+            signer = receipt_key(self.log, self.evidence.dossier.proofs, terms, entry.name, key)
             confirmed[entry] = Confirmed(
-                entry.name, tail, release.name, f"{bound:.1e}", delivered, key
+                entry.name, entry.tail, terms.name, bound, bool(signer), signer or key, *strength
             )
         return confirmed
 
-    def _delivered(self, release: records.Released, name: str, key: str | None) -> bool:
-        log = self.log
-        proofs = {records.proof_hash(proof): proof for proof in self.evidence.dossier.proofs}
-        for record in log.all(records.Receipted):
-            if (record.release, record.name) != (release.name, name) or record.proof not in proofs:
-                continue
-            copies = [(each.release, each.name, each.digest) for each in log.all(records.Copied)]
-            head = parse_head(record.head)
-            require(
-                (release.name, name, record.digest) in copies
-                and log.heads.get(head, 0) > log.index(release),
-                f"the receipt of {name!r} is for another copy or another log",
+    def _check_log_on(self, name: str, opened: OpenedRelease) -> None:
+        """Reject a name that the log puts in doubt, and note what else it says of that name."""
+        require(
+            name in opened.holders, f"the evidence shows no copy issued to {name!r} before the case"
+        )
+        terms, holder = opened.release.terms, opened.holders[name]
+        row, suspect = opened.release.row_id(holder.slot), self.charge.suspect
+        at_case, now = self.log.doubts(self.moment), self.log.doubts()
+        doubt = (
+            at_case.against_release(terms, row)
+            or at_case.against_suspect(suspect)
+            or now.against_earlier_case(terms.name, suspect)
+        )
+        require(not doubt, f"{terms.name!r} can give leads only for {name!r}: {doubt}")
+        self.cautions += now.cautions(at_case, terms.name, row)
+        for change in self.log.all(records.Rekeyed):
+            if change.name == name:
+                self.cautions.append(f"The operator gave {name!r} a new key on {change.time[:10]}.")
+        if holder.fixed_at >= self.log.witnessed:
+            record = "issue of the copy to" if terms.opens_in_part else "enrolment of"
+            self.gaps.append(
+                f"That the {record} {name!r} predates the leak: the head does not cover it, and "
+                "whoever holds the release's key could have chosen a row to fit the suspect."
             )
-            try:
-                receipt = Receipt(parse_head(record.digest), head, proofs[record.proof])
-                receipt.verify(zkcred.PublicKey.parse(key or ""))
-            except InvalidProof as error:
-                raise InvalidEvidence(
-                    f"the receipt of {name!r} does not verify: {error}"
-                ) from error
-            return True
-        return False
+        elif opened.last_fixed_at >= self.log.witnessed:
+            self.gaps.append(
+                "That every other row which the decoder used predates the leak: the head does not "
+                f"cover them all, and the operator could have chosen one so that {name!r} is named."
+            )
+        if terms.opens_in_part:
+            self.gaps.append(
+                "That the rows were drawn fairly, and how any that helped the decoder were chosen: "
+                "the key that would show it would give away every other recipient's row."
+            )
 
-    def _not_checked(self) -> list[str]:
-        later = len(self.log.records) - self.log.witnessed
-        gaps = ["When the head was published: it should predate the leak and come from elsewhere."]
-        if later:
+    def _certify(
+        self, entry: Accused, opened: OpenedRelease, read: CarrierReadout, reading: Reading
+    ) -> str:
+        """The judge's own bound, from a table that was made without the accused's row."""
+        code, slot, capacity = read.code, opened.holders[entry.name].slot, reading.capacity
+        share = Fraction(reading.share) * code.scheme.share(entry.decoder, entry.tail)
+        table = candidate_table(
+            read.readout.values,
+            code,
+            opened.slots,
+            capacity=capacity,
+            slot=slot,
+            decoder=entry.decoder,
+            tail=entry.tail,
+        )
+        exact = checker.row_tail(table, code.biases, code.row(slot)) * capacity / share
+        bound = _ROUND_UP.divide(exact.numerator, exact.denominator)
+        require(
+            exact <= parse_budget(self.charge.budget),
+            f"the row of {entry.name!r} does not score high enough for this case's budget",
+        )
+        require(
+            _supports(bound, entry.bound),
+            f"the finding claims a bound of {entry.bound} for {entry.name!r}, not {bound:.1e}",
+        )
+        return f"{bound:.1e}"
+
+    def _not_checked(self) -> Iterator[str]:
+        yield (
+            "That this is the latest head that the operator published, and that it came from "
+            "elsewhere. An older one can hide a rollback, or a record that ends a certificate."
+        )
+        if later := len(self.log.records) - self.log.witnessed:
             case = ", this case among them" if self.moment >= self.log.witnessed else ""
-            gaps.append(f"That the log after that head is complete: {later:,} record(s){case}.")
-        known = self.log.roster(self.log.witnessed)
-        if late := [repr(entry.name) for entry in self.finding.accused if entry.name not in known]:
-            gaps.append(
-                f"That the enrolment of {', '.join(late)} predates the leak: the head does not "
-                "cover it, and whoever holds the key can try names until one's row fits."
-            )
-        gaps.append("Investigations left out of the log, and releases left out of this case.")
+            yield f"That the log after that head is complete: {later:,} record(s){case}."
+        yield "That the release, and each accused's row, were published in a head before the leak."
+        yield from self.gaps
+        yield "Investigations left out of the log, and releases left out of this case."
         if self.charge.observations:
-            gaps.append(
-                "That the suspect gave the recorded answers: the probes were not run again."
-            )
+            yield "That the suspect gave the recorded answers: the probes were not run again."
         if self.finding.leads:
-            gaps.append("The finding's leads, which have no certificate.")
-        gaps.append("That each enrolled name and public key is the person's whom it names.")
-        gaps.append("That the operator, who can rebuild any copy, did not make the suspect.")
-        return gaps
+            yield "The finding's leads, which have no certificate."
+        yield "That each enrolled name and public key is the person's whom it names."
+        yield "That the operator, who can rebuild any copy, did not make the suspect."
 
 
 def _supports(bound: Decimal, claim: str) -> bool:

@@ -1,21 +1,42 @@
-"""The records of a registry's log, and the hash chain over them (spec/registry.md)."""
+"""The records of a registry's log, and the hash chain over them (spec/registry.md).
 
-from typing import Any, TypeAlias
+The other modules here hold what the operator and the judge both work with.
+"""
+
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 from blake3 import blake3
 
 from tracing.codes import Scheme
 from tracing.derivation import derive
+from tracing.records.finding import Lead
 
-FORMAT = 1
+FORMAT = 2
 EMPTY_HEAD = bytes(32)
 
+Cause: TypeAlias = Literal["refusal", "declaration", "evidence", "operator", "rollback"]
 
-class _Record(msgspec.Struct, frozen=True, kw_only=True, tag_field="type"):
+
+class _Record(msgspec.Struct, frozen=True, kw_only=True, tag_field="type", omit_defaults=True):
     """Each kind's tag and field names are stored data. Its class name is not."""
 
     time: str = ""  # UTC by the operator's clock; nothing rests on it
+
+
+class Private(_Record, frozen=True, kw_only=True):
+    """A record that names recipients. The chain holds only its `Hidden` form."""
+
+    salt: str = ""  # random, so that the hidden form gives nothing away; empty in format 1
+
+
+class Hidden(_Record, frozen=True, tag="hidden"):
+    """All that a judge sees of a private record, unless the evidence opens it."""
+
+    kind: str
+    commitment: str
+    release: str = ""  # this and the row are shown for `issued` alone
+    row: str = ""
 
 
 class Created(_Record, frozen=True, tag="created"):
@@ -24,20 +45,13 @@ class Created(_Record, frozen=True, tag="created"):
     total_budget: str
 
 
-class Enrolled(_Record, frozen=True, tag="enrolled"):
-    recipients: list[tuple[str, str | None]]  # name and public key
-
-
-class Revoked(_Record, frozen=True, tag="revoked"):
-    name: str
-
-
 class CarrierTerms(msgspec.Struct, frozen=True):
     kind: str
     scheme: Scheme
     share: int
     settings: dict[str, Any]
     arrays: str | None  # digest of what the carrier learnt from the base
+    commitment: str = ""  # to the carrier's key and the biases; empty in format 1
 
 
 class Released(_Record, frozen=True, tag="released"):
@@ -51,31 +65,64 @@ class Released(_Record, frozen=True, tag="released"):
     layout: str | None
     trained_on: list[str]
     leads_only: bool
+    key_label: str = ""  # goes into its key; empty in format 1
+
+    @property
+    def opens_in_part(self) -> bool:
+        """Whether evidence can open single rows. In format 1 it must give up the whole key."""
+        return all(carrier.commitment for carrier in self.carriers)
 
     def models(self) -> list[str]:
         """The digests of the stored models that a readout needs."""
         return [self.base, *(carrier.arrays for carrier in self.carriers if carrier.arrays)]
 
 
-class Issued(_Record, frozen=True, tag="issued"):
-    """From here on, this recipient's row may be in the world."""
+class Upgraded(_Record, frozen=True, tag="upgraded"):
+    """Sums up a log of format 1, whose records show names, so that evidence can start here."""
 
-    release: str
+    format: int
+    registry: str
+    total_budget: str
+    spent: str
+    releases: list[Released]
+
+
+class Enrolled(Private, frozen=True, tag="enrolled"):
+    recipients: list[tuple[str, str | None]]  # name and public key
+
+
+class Revoked(Private, frozen=True, tag="revoked"):
     name: str
 
 
-class Copied(_Record, frozen=True, tag="copied"):
+class Rekeyed(Private, frozen=True, tag="rekeyed"):
+    name: str
+    old_key: str | None
+    new_key: str
+
+
+class Issued(Private, frozen=True, tag="issued"):
+    """From here on, a copy with this recipient's row may have left the registry."""
+
+    release: str
+    name: str
+    row: str = ""  # its id, which commits to its bits
+    public_key: str | None = None  # the recipient's at the time
+
+
+class Copied(Private, frozen=True, tag="copied"):
     release: str
     name: str
     digest: str
 
 
-class Receipted(_Record, frozen=True, tag="receipted"):
+class Receipted(Private, frozen=True, tag="receipted"):
     release: str
     name: str
     digest: str
     head: str
     proof: str  # its hash
+    public_key: str | None = None  # the signer's; in format 1, always the enrolled one
 
 
 class Probed(_Record, frozen=True, tag="probed"):
@@ -99,33 +146,75 @@ class Charged(_Record, frozen=True, tag="charged"):
     suspect: str | None
     observations: list[Observation]
     finding: str  # a commitment
+    spent: str = ""  # by all cases up to this one
+
+
+class Annotated(Private, frozen=True, tag="annotated"):
+    """The parts of a case that concern others than the accused, and so stay out of its evidence."""
+
+    case: str
+    leads: list[Lead]
+    helping_slots: dict[str, list[int]]  # by release: the rows that the decoder was given
 
 
 class Opened(_Record, frozen=True, tag="opened"):
-    """Evidence has disclosed this release's key."""
+    """Evidence has disclosed the whole key of a release of format 1."""
 
     release: str
     case: str
 
 
+class Demoted(_Record, frozen=True, tag="demoted"):
+    """From here on these rows, or with None all of the release's, give leads only."""
+
+    release: str
+    rows: list[str] | None
+    cause: Cause
+    source: str = ""  # the case of the evidence, or the release that was declared
+    model: str = ""  # digest of the operator's own model, which holds the marks
+    closed: bool = False  # whether they get no more copies either
+
+
+class RolledBack(_Record, frozen=True, tag="rolled-back"):
+    """The log is known to have had `heads` that it lacks. The rest is known of what was lost."""
+
+    heads: list[str]
+    spent: str
+    demotions: list[Demoted]
+    lost_revocation: bool  # or a change of key
+    all_known: bool  # False if more may have been spent, demoted or revoked, as on another machine
+
+
+class Reconciled(_Record, frozen=True, tag="reconciled"):
+    """Ends a rollback. Later releases take `epoch` into their keys, unlike any that were lost."""
+
+    spent: str
+    epoch: str
+
+
 Record: TypeAlias = (
-    Created
-    | Enrolled
-    | Revoked
-    | Released
-    | Issued
-    | Copied
-    | Receipted
-    | Probed
-    | Charged
-    | Opened
-)
+    Created | Upgraded | Enrolled | Revoked | Rekeyed | Released | Issued | Copied | Receipted
+    | Probed | Charged | Annotated | Opened | Demoted | RolledBack | Reconciled | Hidden
+)  # fmt: skip
 
 decode_record = msgspec.json.Decoder[Record](Record).decode
 
 
-def next_head(head: bytes, body: bytes) -> bytes:
-    return blake3(head + body, derive_key_context="zkcred v1 log").digest()
+def tag_of(kind: _Record | type[_Record]) -> str:
+    return str(kind.__struct_config__.tag)
+
+
+def public_form(record: Record, body: bytes) -> bytes:
+    """The text that the chain holds for `record`, whose stored text is `body`."""
+    if not isinstance(record, Private) or not record.salt:
+        return body
+    shown = (record.release, record.row) if isinstance(record, Issued) else ()
+    commitment = blake3(body, derive_key_context="zkcred v2 record").hexdigest()
+    return msgspec.json.encode(Hidden(tag_of(record), commitment, *shown))
+
+
+def next_head(head: bytes, text: bytes) -> bytes:
+    return blake3(head + text, derive_key_context="zkcred v1 log").digest()
 
 
 def commit(secret: bytes, message: bytes = b"") -> str:
@@ -137,10 +226,17 @@ def proof_hash(proof: bytes) -> str:
     return blake3(proof).hexdigest()
 
 
-def slot_of(registry: str, name: str) -> int:
-    """The index of a recipient's row in every code: 62 bits of a hash of its name.
+def slot_of(registry: str, enrolment: Enrolled, name: str, public_key: str | None) -> int:
+    """The index of a recipient's row in every code: 62 bits of a hash.
 
-    A running number would be handed out twice by a registry restored from a backup, and the
-    second holder would then be accused of the first one's leak.
+    A registry that was restored from a backup would hand a running number out twice, and a name
+    too. The second holder would then be accused of the first one's leak. A name with a key is one
+    person's, so enrolling both again recovers the row. Without a key, the row is random.
     """
-    return int.from_bytes(derive(bytes.fromhex(registry), "slot", name)[:8], "big") >> 2
+    if not enrolment.salt:  # format 1
+        hashed = derive(bytes.fromhex(registry), "slot", name)
+    elif public_key:
+        hashed = derive(bytes.fromhex(registry), "slot", name, public_key)
+    else:
+        hashed = derive(bytes.fromhex(enrolment.salt), "slot", name)
+    return int.from_bytes(hashed[:8], "big") >> 2

@@ -1,4 +1,4 @@
-"""The evidence file: a log, a finding, and the keys and models behind it (spec/evidence.md).
+"""The evidence file: a log, a finding, and the rows and models behind it (spec/evidence.md).
 
 It is one safetensors file, so that a base of any size streams in and out without unpacking.
 """
@@ -11,14 +11,39 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from tracing import records
 from tracing.formats import Layout, Limits, open_stored, write_model
 from tracing.models import DescribedModel, TensorSpec, describe
 from zkcred.arrays import Array, Model
 from zkcred.errors import InvalidEvidence, MalformedInput
 from zkcred.model_digest import digest
 
-FORMAT = 1
 _DOSSIER = "zkcred-evidence"
+
+
+class OpenedCarrier(msgspec.Struct, frozen=True):
+    """What reads a suspect and bounds an innocent's score. It gives away no row."""
+
+    key: bytes
+    biases: bytes  # their numerators, as little-endian u16
+
+    def commitment(self) -> str:
+        return records.commit(self.key, self.biases)
+
+
+class OpenedRow(msgspec.Struct, frozen=True):
+    salt: bytes
+    bits: list[bytes]  # for each of the release's carriers in turn, packed from the highest bit
+
+    def commitment(self) -> str:
+        return records.commit(self.salt, b"".join(self.bits))
+
+
+class OpenedParts(msgspec.Struct, frozen=True):
+    """The rows are the accused's, and those that the decoder was given beside them."""
+
+    carriers: dict[str, OpenedCarrier]
+    rows: list[OpenedRow]
 
 
 class Dossier(msgspec.Struct, frozen=True):
@@ -28,8 +53,10 @@ class Dossier(msgspec.Struct, frozen=True):
     log: list[str]
     finding: str
     salt: bytes  # opens the log's commitment to the finding
-    keys: dict[str, bytes]  # by release
+    keys: dict[str, bytes]  # by release, for those of format 1
     proofs: list[bytes]  # of the accused's receipts
+    parts: dict[str, OpenedParts] = {}  # by release, for the others
+    start: bytes = records.EMPTY_HEAD  # the head before `log`, if that begins at an upgrade
 
     def __repr__(self) -> str:
         return "<Dossier>"
@@ -90,7 +117,8 @@ def open_evidence(path: Path, limits: Limits) -> Iterator[Evidence]:
         packed = tensors[_DOSSIER].tobytes()
         try:
             version = msgspec.json.decode(packed, type=_Version).format
-            dossier = msgspec.json.decode(packed, type=Dossier) if version == FORMAT else None
+            known = 1 <= version <= records.FORMAT
+            dossier = msgspec.json.decode(packed, type=Dossier) if known else None
         except (ValueError, RecursionError) as error:
             raise InvalidEvidence(f"the evidence is damaged: {error}") from error
         if dossier is None:

@@ -17,6 +17,47 @@ class Verdict(StrEnum):
     NO_EVIDENCE = "no-certified-evidence"
 
 
+class Basis(StrEnum):
+    """What a certified mark shows. A faint one can be forged from what a copy answers."""
+
+    COPY = "copy"
+    COPY_OR_ANSWERS = "copy-or-answers"
+
+
+# For each tail and basis, what a certificate says.
+_SENTENCES = {
+    ("positive", Basis.COPY): "This model derives from the {copies} issued to {names}.",
+    ("positive", Basis.COPY_OR_ANSWERS): (
+        "This model derives from the {copies} issued to {names}, or only from answers that the "
+        "{copies} gave, as through an API: a trace like this one does not show that weights leaked."
+    ),
+    ("negative", Basis.COPY): (
+        "This model carries the inverse of the mark issued to {names}, which takes the {copies} "
+        "to make."
+    ),
+    ("negative", Basis.COPY_OR_ANSWERS): (
+        "This model carries the inverse of the mark issued to {names}, which takes the {copies} "
+        "to make, or answers that the {copies} gave."
+    ),
+}
+
+
+class SuspectFile(msgspec.Struct, frozen=True):
+    """The suspect's weights or, if none were read, its answers."""
+
+    name: str | None  # None if it was given in memory
+    size: int | None  # in bytes, of the file or else of the arrays; None in a case of format 1
+    digest: str
+
+
+class CopyRecord(msgspec.Struct, frozen=True):
+    """A copy that the log holds. Its dates are by the operator's clock."""
+
+    date: str
+    digest: str
+    receipt: str | None  # when the recipient's receipt for it was filed
+
+
 class _Sourced(msgspec.Struct, frozen=True):
     release: str
     carrier: str
@@ -41,12 +82,20 @@ class Accused(Named, frozen=True):
     """`bound` is at least the chance that any innocent is named with so high a score."""
 
     bound: str
+    basis: Basis = Basis.COPY_OR_ANSWERS
+    numbers_to_forge: int = 0  # how many must be seen in answers to forge this much of the mark
+    copies: tuple[CopyRecord, ...] = ()
+
+    def as_lead(self, reason: str) -> "Lead":
+        named = {field: getattr(self, field) for field in Named.__struct_fields__}
+        return Lead(**named, reason=reason, copies=self.copies)
 
 
 class Lead(Named, frozen=True):
     """No certificate stands behind a lead, and `reason` says why."""
 
     reason: str
+    copies: tuple[CopyRecord, ...] = ()
 
 
 def verdict_for(accused: Sequence[Accused], leads: Sequence[Lead]) -> Verdict:
@@ -90,6 +139,8 @@ class Finding(msgspec.Struct, frozen=True):
     accused: tuple[Accused, ...]
     leads: tuple[Lead, ...]
     readings: tuple[Reading, ...]
+    suspect: SuspectFile | None = None
+    cautions: tuple[str, ...] = ()  # what else the log holds that bears on the certificates
 
     def __repr__(self) -> str:
         accused, leads = ([entry.name for entry in named] for named in (self.accused, self.leads))
@@ -108,21 +159,18 @@ class Finding(msgspec.Struct, frozen=True):
     def summary(self) -> str:
         """The verdict in plain sentences."""
         sentences = []
-        holders = [entry.name for entry in self.accused if entry.tail == "positive"]
-        inverters = [entry.name for entry in self.accused if entry.tail == "negative"]
-        if holders:
-            copies = "copy" if len(holders) == 1 else "copies"
-            sentences.append(f"This model derives from the {copies} issued to {_listed(holders)}.")
-        if inverters:
-            sentences.append(
-                f"This model carries the inverse of the mark issued to {_listed(inverters)}, "
-                "which cannot be made without that copy."
-            )
+        for (tail, basis), sentence in _SENTENCES.items():
+            names = [each.name for each in self.accused if (each.tail, each.basis) == (tail, basis)]
+            if names:
+                copies = "copy" if len(names) == 1 else "copies"
+                sentences.append(sentence.format(names=_listed(names), copies=copies))
         if len(self.accused) > 1:
             sentences.append("A merge of copies that they had returned would look the same.")
         if self.leads:
-            names = _listed([entry.name for entry in self.leads])
-            sentences.append(f"The marks point to {names}, but that is a lead, not certified.")
+            names = [entry.name for entry in self.leads]
+            sentences.append(
+                f"The marks point to {_listed(names)}, but that is a lead, not certified."
+            )
         if not sentences:
             return (
                 "No recipient's mark was found strongly enough to certify. "

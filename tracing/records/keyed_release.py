@@ -3,18 +3,32 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from tracing.carriers.catalogue import open_carrier
 from tracing.carriers.interface import Carrier, Context, Embedder, Embedding, Fitted, Plan
 from tracing.carriers.probing import ProbedCarrier
-from tracing.codes import Code
+from tracing.codes import Code, Scheme
 from tracing.derivation import derive
 from tracing.records import CarrierTerms, Released
+from tracing.records.evidence import OpenedCarrier, OpenedRow
 from zkcred.arrays import Model
 from zkcred.errors import MalformedInput
+
+_NO_ARRAYS: Model = {}
 
 
 def carrier_key(release_key: bytes, kind: str) -> bytes:
     return derive(release_key, "carrier", kind)
+
+
+def release_code(scheme: Scheme, release_key: bytes, kind: str) -> Code:
+    return Code(scheme, derive(release_key, "code", kind))
+
+
+def opened_carrier(scheme: Scheme, release_key: bytes, kind: str) -> OpenedCarrier:
+    biases = release_code(scheme, release_key, kind).numerators.astype("<u2").tobytes()
+    return OpenedCarrier(carrier_key(release_key, kind), biases)
 
 
 def fit_carrier(plan: Plan, base: Model, release_key: bytes) -> Fitted:
@@ -72,12 +86,16 @@ class KeyedRelease:
                 return carrier
         raise MalformedInput(f"{self.name} has no {kind} carrier, only: {', '.join(self.kinds)}")
 
+    def carrier_key(self, kind: str) -> bytes:
+        return carrier_key(self._key, kind)
+
     def carrier(self, kind: str) -> Carrier:
-        if kind not in self._carriers:
-            terms = self.carrier_terms(kind)
-            fitted = Fitted(terms.settings, self._load(terms.arrays) if terms.arrays else {})
-            key, length = carrier_key(self._key, kind), terms.scheme.length
-            context = Context(self.base, key, length, fitted, self.folder)
+        """Opened again whenever `load` gives other models, as it does once a file is repaired."""
+        terms, known = self.carrier_terms(kind), self._carriers.get(kind)
+        base, arrays = self.base, self._load(terms.arrays) if terms.arrays else _NO_ARRAYS
+        if known is None or known.context.base is not base or known.arrays is not arrays:
+            key, fitted = self.carrier_key(kind), Fitted(terms.settings, arrays)
+            context = Context(base, key, terms.scheme.length, fitted, self.folder)
             self._carriers[kind] = open_carrier(kind, context)
         return self._carriers[kind]
 
@@ -108,7 +126,16 @@ class KeyedRelease:
 
     def code(self, kind: str) -> Code:
         if kind not in self._codes:
-            self._codes[kind] = Code(
-                self.carrier_terms(kind).scheme, derive(self._key, "code", kind)
-            )
+            self._codes[kind] = release_code(self.carrier_terms(kind).scheme, self._key, kind)
         return self._codes[kind]
+
+    def disclose_carrier(self, kind: str) -> OpenedCarrier:
+        return opened_carrier(self.carrier_terms(kind).scheme, self._key, kind)
+
+    def disclose_row(self, slot: int) -> OpenedRow:
+        bits = [np.packbits(self.code(kind).row(slot)).tobytes() for kind in self.kinds]
+        return OpenedRow(derive(self._key, "row", slot), bits)
+
+    def row_id(self, slot: int) -> str:
+        """How the public part of the log refers to a recipient's row."""
+        return self.disclose_row(slot).commitment()

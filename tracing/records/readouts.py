@@ -1,5 +1,6 @@
 """A suspect's readouts, one for each carrier that read it, and how they share a budget."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -7,9 +8,11 @@ from typing import TYPE_CHECKING
 
 from tracing.carriers.interface import Readout
 from tracing.codes import Code, Slots
-from tracing.records import Observation
+from tracing.records import CarrierTerms, Observation, Released
+from tracing.records.doubts import Doubts
+from tracing.records.finding import Basis
+from tracing.records.forgery import BEYOND_ANSWERS, numbers_to_forge
 from tracing.records.keyed_release import KeyedRelease
-from tracing.records.rules import shares
 from zkcred.arrays import Model
 
 if TYPE_CHECKING:
@@ -27,6 +30,34 @@ class CarrierReadout:
     @property
     def code(self) -> Code:
         return self.release.code(self.kind)
+
+    @property
+    def source(self) -> tuple[str, str, str | None]:
+        """As a finding gives it: the release, the carrier, and the digest of any probes."""
+        return self.release.name, self.kind, self.observation.probes if self.observation else None
+
+    def shown_by(self, slots: Sequence[int], doubts: Doubts) -> list[tuple[Basis, int]]:
+        """For each certified slot, what its mark shows, and the figure that this rests on."""
+        if doubts.carrier_disclosed(self.release.name):  # its holder needs only one bit a position
+            return [(Basis.COPY_OR_ANSWERS, 0) for _ in slots]
+        return [
+            (Basis.COPY if numbers >= BEYOND_ANSWERS else Basis.COPY_OR_ANSWERS, numbers)
+            for numbers in numbers_to_forge(self.readout, self.code, slots)
+        ]
+
+
+def shares(readers: Sequence[tuple[Released, CarrierTerms]]) -> list[Fraction]:
+    """Split a budget evenly between the releases that read a suspect, then by carriers' weights.
+
+    Which carriers read a suspect depends on no innocent's row, so the others need no share.
+    """
+    weights: Counter[str] = Counter()
+    for release, carrier in readers:
+        weights[release.name] += carrier.share
+    return [
+        Fraction(carrier.share, weights[release.name] * len(weights))
+        for release, carrier in readers
+    ]
 
 
 def score_readouts(

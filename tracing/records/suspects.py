@@ -1,12 +1,18 @@
 """What an investigation looks at: a suspect's weights, its answers to probes, or both."""
 
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tracing.formats.contents import encodable
+from tracing.formats.folder_files import walk
+from tracing.models import describe
+from tracing.records.finding import SuspectFile
 from zkcred.arrays import Array, Model, ModelLike, as_array, as_model
 from zkcred.errors import MalformedInput
 from zkcred.model_digest import digest
@@ -18,6 +24,17 @@ class Answers:
 
     probes: ArrayLike = field(repr=False)
     answers: ArrayLike = field(repr=False)
+    path: Path | None = None  # of the file that the answers came from, for the report
+
+
+def identify(model: Model, path: Path | None) -> SuspectFile:
+    """What a report shows of a suspect, so that it fits no other."""
+    hashed = digest(model).hex()
+    if path is None:
+        return SuspectFile(None, sum(spec.nbytes for spec in describe(model).values()), hashed)
+    files = filter(Path.is_file, walk(path)) if path.is_dir() else [path]
+    name = encodable(Path(os.path.abspath(path)).name)  # noqa: PTH100 (a link keeps its own name)
+    return SuspectFile(name, sum(file.stat().st_size for file in files), hashed)
 
 
 def probes_digest(probes: ArrayLike) -> str:

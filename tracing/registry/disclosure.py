@@ -1,50 +1,154 @@
-"""Disclosing a case to a judge, which opens the keys of its releases and so closes them."""
+"""Disclose a case to a judge. Whatever is opened gives leads only from then on."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
+import msgspec
+
 from tracing import records
-from tracing.records import evidence
-from tracing.registry.status import stored_finding
+from tracing.records.doubts import Doubts
+from tracing.records.evidence import Dossier, OpenedParts, write_evidence
+from tracing.records.finding import Finding
+from tracing.registry.cases import committed_text, find_charge
+from tracing.registry.database import LogDamage
+from tracing.registry.log import Log
+from tracing.registry.release import Release
 from tracing.registry.store import Store
 from zkcred.errors import MalformedInput
 from zkcred.outputs import staged
 
 
-def disclose(store: Store, case: str, path: Path, overwrite: bool) -> list[str]:
+def releases_to_open(store: Store, releases: Sequence[Release], case: str) -> list[Release]:
+    """Those under which the case certifies someone. Refuses a case that no judge would confirm."""
     with store.reading() as log:
-        finding = stored_finding(log, case)
-        if not finding.accused:
-            raise MalformedInput(
-                f"case {case} certifies nobody, so there is nothing to judge, and no release was "
-                "closed; `zkcred trace --report` explains a case without opening a key"
-            )
-        sources = {entry.release for entry in finding.accused}
-        releases = [each for each in log.all(records.Released) if each.name in sources]
-        charge = next(each for each in log.all(records.Charged) if each.case == case)
-    needed = [name for release in releases for name in release.models()]
-    needed += [seen.answers for seen in charge.observations]
-    models = {name: store.intact_model(name) for name in needed}
+        finding = _judgeable(store, log, case)[1]
+    sources = {entry.release for entry in finding.accused}
+    return [release for release in releases if release.name in sources]
+
+
+def disclose(
+    store: Store, releases: Sequence[Release], case: str, path: Path, overwrite: bool
+) -> list[str]:
+    """Write the evidence, and return the releases whose whole key it holds."""
+    opened = releases_to_open(store, releases, case)
+    closed = [release.name for release in opened if not release.terms.opens_in_part]
+    with store.reading() as log:
+        charge, finding = _judgeable(store, log, case)
+    needed = [seen.answers for seen in charge.observations]
+    for release in opened:
+        arrays = (release.carrier_terms(kind).arrays for kind in _kinds_used(finding, release))
+        needed += [release.terms.base, *filter(None, arrays)]
+    models = {name: store.model(name) for name in needed}
     store.require_outside(path)
 
-    # The releases close before their keys reach any file.
-    with staged(path, overwrite=overwrite, private=True) as draft:
-        with store.writing() as log:
-            for release in releases:
-                if not log.is_closed(release.name):
-                    log.append(records.Opened(release.name, case))
-            accused = {(entry.release, entry.name) for entry in finding.accused}
-            receipts = {
-                (each.release, each.name): each.proof for each in log.all(records.Receipted)
-            }
-            dossier = evidence.Dossier(
-                format=evidence.FORMAT,
-                log=[body.decode() for body in log.bodies()],
-                finding=(log.finding(case) or b"").decode(),
-                salt=store.derive("finding", case),
-                keys={each.name: store.release_key(each.name, each.base) for each in releases},
-                proofs=[
-                    log.proof(proof) or b"" for who, proof in receipts.items() if who in accused
-                ],
-            )
-        evidence.write_evidence(dossier, models, draft)
-    return [release.name for release in releases]
+    dossier = None
+    try:
+        with staged(path, overwrite=overwrite, private=True) as draft:
+            # The log records what is opened before any of it reaches a file.
+            with store.writing() as log:
+                prepared = _open_case(store, log, opened, case)
+            dossier = prepared
+            write_evidence(dossier, models, draft)
+    except OSError as error:
+        if dossier is None:
+            raise
+        loss = (
+            f"{', '.join(closed)} is closed" if closed else "the case's rows are logged as opened"
+        )
+        cause = f"{error.strerror or error}; {loss} all the same, so export the case again"
+        raise OSError(error.errno, cause, str(path)) from error
+    return closed
+
+
+def _judgeable(store: Store, log: Log, case: str) -> tuple[records.Charged, Finding]:
+    charge, doubts = find_charge(log, case)[1], store.doubts(log)
+    finding = msgspec.json.decode(committed_text(store, log, charge), type=Finding)
+    if not finding.accused:
+        raise MalformedInput(
+            f"case {case} certifies nobody, so there is nothing to judge, and nothing was opened; "
+            "`zkcred trace --report` explains a case without opening a row"
+        )
+    for entry in finding.accused:
+        if reason := doubts.against_earlier_case(entry.release, charge.suspect):
+            raise MalformedInput(f"a judge would reject case {case}, because {reason}")
+    return charge, finding
+
+
+def _kinds_used(finding: Finding, release: Release) -> list[str]:
+    return sorted({entry.carrier for entry in finding.accused if entry.release == release.name})
+
+
+def _open_case(store: Store, log: Log, releases: Sequence[Release], case: str) -> Dossier:
+    store.check_chain(log)
+    (charge, finding), doubts = _judgeable(store, log, case), store.doubts(log)
+    keys, parts = {}, {}
+    for release in releases:
+        terms = release.terms
+        if terms.opens_in_part:
+            parts[terms.name] = _open_parts(log, doubts, release, finding)
+        else:
+            keys[terms.name] = store.release_key(terms.name, terms.base, terms.key_label)
+            if not log.all(records.Opened, release=terms.name):
+                log.append(records.Opened(terms.name, case))
+    start, texts = _log_for_judge(log, finding, whole=bool(keys))
+    receipts = (_receipt(log, entry.release, entry.name) for entry in finding.accused)
+    return Dossier(
+        format=records.FORMAT,
+        log=texts,
+        finding=committed_text(store, log, charge).decode(),
+        salt=store.derive("finding", case),
+        keys=keys,
+        proofs=list(filter(None, receipts)),
+        parts=parts,
+        start=start,
+    )
+
+
+def _open_parts(log: Log, doubts: Doubts, release: Release, finding: Finding) -> OpenedParts:
+    names = [entry.name for entry in finding.accused if entry.release == release.name]
+    slots = {log.recipient(name).slot for name in names}
+    for notes in log.all(records.Annotated, case=finding.case):
+        slots.update(notes.helping_slots.get(release.name, ()))
+    rows = [release.disclose_row(slot) for slot in sorted(slots)]
+    ids = [row.commitment() for row in rows]
+    new = [
+        row
+        for row in ids
+        if not any(each.cause == "evidence" for each in doubts.covering(release.name, row))
+    ]
+    if new:
+        log.append(records.Demoted(release.name, new, "evidence", finding.case))
+    carriers = {kind: release.disclose_carrier(kind) for kind in _kinds_used(finding, release)}
+    return OpenedParts(carriers, rows)
+
+
+def _log_for_judge(log: Log, finding: Finding, *, whole: bool) -> tuple[bytes, list[str]]:
+    """The head at which the evidence's log starts, and the text of each record from there.
+
+    Only the accused's private records are opened. A release of format 1 needs the `whole` log.
+    """
+    upgrade = log.last(records.Upgraded)
+    before = upgrade[0] - 1 if upgrade and not whole else 0
+    accused = {(entry.release, entry.name) for entry in finding.accused}
+    names, texts = {name for _, name in accused}, []
+    for _, record, body in log.chained("this.number > ?", before):
+        match record:
+            case records.Issued() | records.Copied() | records.Receipted():
+                shown = whole or (record.release, record.name) in accused
+            case records.Rekeyed():
+                shown = record.name in names
+            case _:
+                shown = whole and isinstance(record, records.Enrolled)
+        texts.append((body if shown else records.public_form(record, body)).decode())
+    return log.head_at(before), texts
+
+
+def _receipt(log: Log, release: str, name: str) -> bytes:
+    """The proof of a recipient's latest receipt, which is empty if it signed none."""
+    receipts = log.all(records.Receipted, name=name, release=release)
+    if not receipts:
+        return b""
+    proof = log.proof(receipts[-1].proof) or b""
+    if records.proof_hash(proof) != receipts[-1].proof:
+        raise LogDamage(f"a receipt of {name!r} has changed")
+    return proof

@@ -3,28 +3,38 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 import zkcred
 from tracing import records
-from tracing.budget import DEFAULT_BUDGET, DEFAULT_TOTAL, BudgetLike, format_budget, parse_budget
+from tracing.budget import DEFAULT_TOTAL, BudgetLike, format_budget, parse_budget, parse_spent
 from tracing.carriers.catalogue import spread_plan
 from tracing.carriers.interface import Observed, Plan
 from tracing.codes import Scheme, require_capacity
 from tracing.formats import Layout, ModelFile
 from tracing.planner import plan_scheme
 from tracing.records.finding import Finding
-from tracing.records.receipts import Receipt
+from tracing.records.receipts import Receipt, parse_head
 from tracing.records.suspects import Answers, probes_digest, suspect_model
 from tracing.registry import status
-from tracing.registry.log import Recipient
-from tracing.registry.names import clean_name, name_key
+from tracing.registry.cases import shown_finding
+from tracing.registry.filing import file_receipt
+from tracing.registry.log import Log, Recipient
+from tracing.registry.names import clean_name, name_key, require_unmistakable
+from tracing.registry.refusals import screen
 from tracing.registry.release import Release
-from tracing.registry.releasing import certifying, make_release, marks_in
+from tracing.registry.releasing import make_release
 from tracing.registry.store import Store
 from zkcred.arrays import Array, ModelLike, as_model
 from zkcred.errors import MalformedInput, UnsupportedModel
 from zkcred.outputs import PathLike
 
 _LEAST_CAPACITY = 1000
+_REFUSED_ROUND = (
+    "the next round's model carries the marks of {release}, so its copies would point to "
+    "{release}'s recipients; keep their copies out of the training, or start a federation with "
+    "trained_on={release!r}"
+)
 
 
 class Registry:
@@ -42,6 +52,17 @@ class Registry:
     @classmethod
     def open(cls, path: PathLike) -> "Registry":
         return cls(Store(Path(path)))
+
+    @classmethod
+    def restore(cls, backup: PathLike, path: PathLike, *, head: str) -> "Registry":
+        """Make the registry at `path` from a `backup`. `head` is the latest one that was published.
+
+        If the backup is older than that, it certifies nobody until you `reconcile` it.
+        """
+        from tracing.registry.backups import restore_backup
+
+        restore_backup(Path(backup), Path(path), parse_head(head))
+        return cls.open(path)
 
     def __repr__(self) -> str:
         return f"<Registry {self.path}>"
@@ -62,11 +83,35 @@ class Registry:
 
     def status(self) -> status.Status:
         with self._store.reading() as log:
-            return status.summarise(log)
+            return status.summarise(self._store, log, self._releases_in(log))
+
+    def budget_left(self) -> str:
+        with self._store.reading() as log:
+            return format_budget(log.left())
 
     def verify(self) -> None:
         """Replay the hash chain and hash every stored file. Raise if anything has changed."""
-        status.verify(self._store)
+        status.verify(self.path)
+
+    def backup(self, path: PathLike, *, overwrite: bool = False) -> str:
+        """Check the registry and write it to one file, as secret as itself. Return its head."""
+        from tracing.registry.backups import write_backup
+
+        return write_backup(self._store, Path(path), overwrite)
+
+    def reconcile(
+        self, *, keep: str | Iterable[str] = (), spent: BudgetLike | None = None
+    ) -> list[str]:
+        """End a rollback. Return the releases that give leads only from now on: all but `keep`.
+
+        Keep a release only if the lost history held no evidence, refusal, `trained_on` or demotion
+        for it that is not in the log again. `spent` is the budget used before the rollback.
+        """
+        from tracing.registry.backups import reconcile
+
+        kept = {self.get_release(name).name for name in _texts(keep)}
+        amount = None if spent is None else parse_spent(spent)
+        return reconcile(self._store, self.releases(), kept, amount)
 
     def require_outside(self, output: PathLike) -> None:
         """Refuse an output that would land among the registry's own files."""
@@ -85,6 +130,11 @@ class Registry:
         if not recipients:
             raise MalformedInput("there is nobody to enroll; give at least one name")
         with self._store.writing() as log:
+            require_unmistakable(
+                [name for name, _ in recipients],
+                enrolled_ascii=log.names(in_ascii=True),
+                enrolled_other=log.names(in_ascii=False),
+            )
             log.append(records.Enrolled(recipients))
 
     def revoke(self, name: str) -> None:
@@ -93,6 +143,23 @@ class Registry:
             recipient = log.recipient(name)
             if not recipient.revoked:
                 log.append(records.Revoked(recipient.name))
+
+    def rekey(self, name: str, public_key: zkcred.PublicKey) -> None:
+        """Give a recipient a new key, or its first. Its rows and its earlier receipts stay its own.
+
+        Another person needs another name: under this one, it would answer for the earlier copies.
+        """
+        key = _key_text(public_key)
+        if key is None:
+            raise MalformedInput("rekey needs a public key; to stop logins, revoke the recipient")
+        with self._store.writing() as log:
+            recipient, holder = log.recipient(name), log.find("public_key", key)
+            if holder is None:
+                log.append(records.Rekeyed(recipient.name, recipient.public_key, key))
+            elif holder != recipient:
+                raise MalformedInput(
+                    f"this is the public key of {holder.name!r}; each needs its own"
+                )
 
     def recipients(self) -> list[Recipient]:
         with self._store.reading() as log:
@@ -162,22 +229,42 @@ class Registry:
         )
         return self.get_release(name)
 
-    def require_unmarked(self, state: ModelLike) -> None:
-        """Refuse a training run's next base if it carries marks that could still certify anyone."""
-        sources = certifying(self._store, self.releases())
-        if marked := marks_in(self._store, sources, as_model(state)):
-            release = marked[0]
-            raise UnsupportedModel(
-                f"the next round's model carries the marks of {release.name}, so its copies would "
-                f"point to {release.name}'s recipients; keep their copies out of the training, or "
-                f"start a federation with trained_on={release.name!r}"
-            )
+    def require_unmarked(self, state: ModelLike, *, remember: bool = True) -> None:
+        """Refuse a training run's next base if it carries marks that could still certify anyone.
+
+        Those marks then give leads only. Pass `remember=False` only for a model that is discarded
+        on refusal, and that nobody has seen.
+        """
+        with self._store.reading() as log:
+            doubts, releases = self._store.doubts(log), self._releases_in(log)
+        certifying = [each for each in releases if not doubts.against_release(each.terms)]
+        screen(self._store, certifying, as_model(state), refusal=_REFUSED_ROUND, remember=remember)
+
+    def demote(self, release: str, recipients: str | Iterable[str] | None = None) -> None:
+        """End certificates for good, for a release or for some `recipients`' rows in it."""
+        self._demote(release, recipients, closed=False)
+
+    def close(self, release: str, recipients: str | Iterable[str] | None = None) -> None:
+        """`demote`, and issue no more such copies."""
+        self._demote(release, recipients, closed=True)
+
+    def _demote(self, name: str, recipients: str | Iterable[str] | None, *, closed: bool) -> None:
+        release, rows = self.get_release(name), None
+        with self._store.writing() as log:
+            if recipients is not None:
+                rows = [release.row_id(log.recipient(each).slot) for each in _texts(recipients)]
+                if not rows:
+                    raise MalformedInput("name a recipient, or pass None for the whole release")
+            log.append(records.Demoted(release.name, rows, "operator", closed=closed))
 
     def releases(self) -> list[Release]:
         with self._store.reading() as log:
-            recorded = log.all(records.Released)
+            return self._releases_in(log)
+
+    def _releases_in(self, log: Log) -> list[Release]:
+        recorded = log.all(records.Released)
         for terms in recorded:
-            if terms.name not in self._releases:
+            if terms.name not in self._releases or self._releases[terms.name].terms != terms:
                 self._releases[terms.name] = Release(self._store, terms)
         return [self._releases[terms.name] for terms in recorded]
 
@@ -191,29 +278,7 @@ class Registry:
 
     def file_receipt(self, receipt: Receipt) -> str:
         """Verify and log a receipt, and return who signed it."""
-        digest = receipt.digest.hex()
-        with self._store.reading() as log:
-            holders = log.holders(digest)
-            if not holders:
-                raise MalformedInput("this receipt is for a model that this registry did not issue")
-            [(slot, release)] = holders.items()
-            signer = log.recipient(log.name_of(slot))
-            if release not in [covered.name for covered in log.releases_at(receipt.head)]:
-                raise MalformedInput(
-                    f"this receipt's head is not one that the log has had since {release} was "
-                    "released; sign again with the output of `zkcred head`"
-                )
-        if signer.public_key is None:
-            raise MalformedInput(f"{signer.name!r} was enrolled without a key, so cannot sign")
-        receipt.verify(zkcred.PublicKey.parse(signer.public_key))
-        proof = records.proof_hash(receipt.proof)
-        with self._store.writing() as log:
-            if log.proof(proof) is None:
-                log.keep_proof(proof, receipt.proof)
-                log.append(
-                    records.Receipted(release, signer.name, digest, receipt.head.hex(), proof)
-                )
-        return signer.name
+        return file_receipt(self._store, receipt)
 
     def probes(
         self, release: str, *, count: int, labels: bool = False, kind: str | None = None
@@ -244,10 +309,11 @@ class Registry:
         suspect: ModelLike | None = None,
         *,
         answers: Answers | Sequence[Answers] = (),
-        budget: BudgetLike = DEFAULT_BUDGET,
+        budget: BudgetLike | None = None,
     ) -> Finding:
         """Charge `budget`, the chance of naming any innocent, and score every release that fits.
 
+        By default that is 1e-6, or less once half of the total is spent.
         The same question again returns the stored case, free.
         """
         from tracing.registry.investigation import investigate
@@ -256,23 +322,37 @@ class Registry:
         if suspect is None and not answers:
             raise MalformedInput("there is nothing to trace; give a model, or answers to probes")
         weights = None if suspect is None else suspect_model(suspect)
-        return investigate(self._store, self.releases(), weights, answers, parse_budget(budget))
+        path = suspect.path if isinstance(suspect, ModelFile) else None
+        asked = None if budget is None else parse_budget(budget)
+        return investigate(self._store, self.releases(), weights, path, answers, asked)
 
     def finding(self, case: str) -> Finding:
         with self._store.reading() as log:
-            return status.stored_finding(log, case)
+            return shown_finding(self._store, log, self._releases_in(log), case)
 
     def evidence(self, case: str, path: PathLike, *, overwrite: bool = False) -> list[str]:
-        """Write what a judge needs to replay a case, and return the releases that this closes."""
+        """Write what a judge needs to replay a case. The rows that it opens give leads from now on.
+
+        Returns the releases that it closed, as `closed_by_evidence` foretells them.
+        """
         from tracing.registry.disclosure import disclose
 
-        return disclose(self._store, case, Path(path), overwrite)
+        return disclose(self._store, self.releases(), case, Path(path), overwrite)
 
-    def report(self, case: str) -> str:
-        """One self-contained HTML page on a case."""
+    def closed_by_evidence(self, case: str) -> list[str]:
+        """The case's releases of format 1, whose evidence must hold the whole key."""
+        from tracing.registry.disclosure import releases_to_open
+
+        opened = releases_to_open(self._store, self.releases(), case)
+        return [release.name for release in opened if not release.terms.opens_in_part]
+
+    def report(self, case: str | Finding) -> str:
+        """One self-contained HTML page on a case, or on a finding as `trace` returned it."""
         from tracing.registry.report import render
 
-        return render(self.finding(case), self.status())
+        if isinstance(case, str):
+            return render(self.finding(case), self.status())
+        return render(replace(self.finding(case.case), suspect=case.suspect), self.status())
 
 
 def _key_text(key: zkcred.PublicKey | None) -> str | None:

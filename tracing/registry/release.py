@@ -11,12 +11,13 @@ from tracing import records
 from tracing.budget import DEFAULT_BUDGET, parse_budget
 from tracing.carriers.interface import Embedder, Embedding, Values
 from tracing.codes import Code
-from tracing.formats import Layout, layout_for, write_model
+from tracing.formats import Layout, layout_for, open_stored, write_model
 from tracing.records.keyed_release import KeyedRelease
 from tracing.registry.log import Log, Recipient
-from tracing.registry.store import Store, digesting
+from tracing.registry.store import RUNS, Store, digesting
 from zkcred.arrays import Array, Model
-from zkcred.errors import MalformedInput, UnsupportedModel
+from zkcred.errors import MalformedInput, UnsupportedModel, ZkcredError
+from zkcred.model_digest import digest
 from zkcred.outputs import PathLike, staged
 
 Writer: TypeAlias = Callable[[Model, Layout | None, Path], None]
@@ -26,8 +27,9 @@ class Release(KeyedRelease):
     """Made by `Registry.release`, and found again by `Registry.get_release`."""
 
     def __init__(self, store: Store, terms: records.Released) -> None:
-        state = store.folder / "runs" / terms.key_commitment if terms.leads_only else None
-        super().__init__(terms, store.release_key(terms.name, terms.base), store.model, state)
+        state = store.folder / RUNS / terms.key_commitment if terms.leads_only else None
+        key = store.release_key(terms.name, terms.base, terms.key_label)
+        super().__init__(terms, key, store.model, state)
         self._store = store
 
     def __repr__(self) -> str:
@@ -70,7 +72,10 @@ class Release(KeyedRelease):
         write: Writer = write_model,
         embedders: Mapping[str, Embedder] | None = None,
     ) -> bytes:
-        """Stream `name`'s copy to `path` in the base's format, and return the copy's digest."""
+        """Stream `name`'s copy to `path` in the base's format, and return the copy's digest.
+
+        The file is read again before it gets its name, and must hold exactly the marked model.
+        """
         recipient = self.admit(name)
         self._store.require_outside(path)
         layout_for(path, self.layout)  # refuses a wrong suffix before anything is recorded
@@ -79,6 +84,7 @@ class Release(KeyedRelease):
             self._record(recipient, None)  # a crash can leave the draft behind
             with digesting(marked, f"Marking for {recipient.name}", self.base) as (stream, hasher):
                 write(stream, self.layout, draft)
+            _require_written(draft, hasher.digest(), marked, path)
             self._read_back(recipient, embeddings, marked)
             self._record(recipient, hasher.digest())
         return hasher.digest()
@@ -92,9 +98,18 @@ class Release(KeyedRelease):
                 f"{self.name} has room for {self.capacity:,} recipients, and {recipient.name!r} "
                 f"is number {recipient.ordinal:,}; make a release with a larger --capacity"
             )
-        if log.is_closed(self.name):
+        doubts = self._store.doubts(log)
+        if doubts.is_closed(self.name):
             raise MalformedInput(
-                f"{self.name} is closed, because evidence disclosed its key; release a newer model"
+                f"{self.name} is closed, and issues no more copies; to serve {recipient.name!r}, "
+                "release its model again under another name"
+            )
+        if doubts.demotions and doubts.is_closed(self.name, self.row_id(recipient.slot)):
+            raise MalformedInput(f"{self.name} is closed to {recipient.name!r}")
+        if doubts.may_lack_revocation:
+            raise MalformedInput(
+                "the registry was rolled back, and may have forgotten a revocation or a new key, "
+                "so it issues nothing; repeat those, and then run `zkcred reconcile`"
             )
         return recipient
 
@@ -118,10 +133,24 @@ class Release(KeyedRelease):
         hits = accuse(values, code, [slot], capacity=self.capacity, budget=budget).hits
         return [hit.tail for hit in hits] == ["positive"]
 
-    def _record(self, recipient: Recipient, digest: bytes | None) -> None:
+    def _record(self, recipient: Recipient, copy: bytes | None) -> None:
         with self._store.writing() as log:
             self._admit(log, recipient.name)  # it may have been revoked, or the release closed
             if not log.was_issued(self.name, recipient.slot):
-                log.append(records.Issued(self.name, recipient.name))
-            if digest and recipient.slot not in log.holders(digest.hex()):
-                log.append(records.Copied(self.name, recipient.name, digest.hex()))
+                row, key = self.row_id(recipient.slot), recipient.public_key
+                log.append(records.Issued(self.name, recipient.name, row, key))
+            if copy and recipient.slot not in log.holders(copy.hex()):
+                log.append(records.Copied(self.name, recipient.name, copy.hex()))
+
+
+def _require_written(draft: Path, expected: bytes, marked: Model, path: PathLike) -> None:
+    try:
+        with open_stored(draft) as written:
+            same = len(written) == len(marked) and digest(written) == expected
+    except ZkcredError:
+        same = False
+    if not same:
+        raise UnsupportedModel(
+            f"what was written for {path} is not the marked model, so the copy was withheld; "
+            "check the disk, and any writer of your own"
+        )

@@ -1,13 +1,20 @@
 """A registry at a glance, and the check that nothing in it has changed."""
 
+from collections.abc import Sequence
+from fractions import Fraction
+from pathlib import Path
+
 import msgspec
 
 from tracing import records
-from tracing.budget import format_budget
-from tracing.records.finding import Finding, Verdict
-from tracing.registry.log import Log, damaged
-from tracing.registry.store import Store
-from zkcred.errors import MalformedInput
+from tracing.budget import default_budget, format_budget
+from tracing.records.doubts import Doubts
+from tracing.records.finding import Verdict
+from tracing.registry.cases import committed_text, current_finding
+from tracing.registry.database import damaged
+from tracing.registry.log import Log
+from tracing.registry.release import Release
+from tracing.registry.store import RUNS, Store
 
 
 class ReleaseStatus(msgspec.Struct, frozen=True):
@@ -17,6 +24,7 @@ class ReleaseStatus(msgspec.Struct, frozen=True):
     issued: int
     closed: bool
     leads_only_because: str | None
+    leads_only_for: list[str]  # recipients whose rows alone give leads only
 
 
 class CaseStatus(msgspec.Struct, frozen=True):
@@ -36,48 +44,62 @@ class Status(msgspec.Struct, frozen=True):
     revoked: list[str]
     releases: list[ReleaseStatus]
     cases: list[CaseStatus]
+    left: str  # of the budget
+    default_budget: str  # what the next case is charged, unless it asks for another budget
+    rolled_back: bool  # and not reconciled yet
+    may_lack_revocation: bool  # or a change of key, because of that
 
 
-def stored_finding(log: Log, case: str) -> Finding:
-    body = log.finding(case)
-    if body is None:
-        raise MalformedInput(f"there is no case {case!r}; `zkcred status` lists the cases")
-    return msgspec.json.decode(body, type=Finding)
-
-
-def summarise(log: Log) -> Status:
-    releases = [
-        ReleaseStatus(
-            release.name,
-            [carrier.kind for carrier in release.carriers],
-            release.capacity,
-            len(log.issued(release.name)),
-            log.is_closed(release.name),
-            log.why_uncertified(release),
-        )
-        for release in log.all(records.Released)
-    ]
-    cases = []
+def summarise(store: Store, log: Log, releases: Sequence[Release]) -> Status:
+    doubts, cases = store.doubts(log), []
     for charge in log.all(records.Charged):
-        finding = stored_finding(log, charge.case)
+        finding = current_finding(store, log, doubts, charge)
         accused = [entry.name for entry in finding.accused]
         cases.append(CaseStatus(charge.case, charge.time, charge.budget, finding.verdict, accused))
-    created, revoked = log.created(), [record.name for record in log.all(records.Revoked)]
-    budgets = created.total_budget, format_budget(log.spent())
+    total, left = Fraction(store.created.total_budget), log.left()
     return Status(
-        created.registry, log.head().hex(), *budgets, log.enrolled(), revoked, releases, cases
+        registry=store.created.registry,
+        head=log.head().hex(),
+        total_budget=store.created.total_budget,
+        spent=format_budget(log.spent()),
+        recipients=log.enrolled(),
+        revoked=[record.name for record in log.all(records.Revoked)],
+        releases=[_release_status(log, doubts, release) for release in releases],
+        cases=cases,
+        left=format_budget(left),
+        default_budget=format_budget(min(left, default_budget(left, total))),
+        rolled_back=bool(doubts.rollbacks),
+        may_lack_revocation=doubts.may_lack_revocation,
     )
 
 
-def verify(store: Store) -> None:
+def _release_status(log: Log, doubts: Doubts, release: Release) -> ReleaseStatus:
+    demotions = [each for each in doubts.demotions if each.release == release.name]
+    rows = {row for each in demotions for row in each.rows or ()}
+    demoted = [
+        issue.name
+        for issue in (log.all(records.Issued, release=release.name) if rows else ())
+        if (issue.row or release.row_id(log.recipient(issue.name).slot)) in rows
+    ]
+    return ReleaseStatus(
+        name=release.name,
+        carriers=release.kinds,
+        capacity=release.capacity,
+        issued=len(log.issued(release.name)),
+        closed=doubts.is_closed(release.name),
+        leads_only_because=doubts.against_release(release.terms),
+        leads_only_for=demoted,
+    )
+
+
+def verify(folder: Path) -> None:
+    store = Store(folder)  # a new one, which has hashed nothing yet
     with store.reading() as log:
         if table := log.first_fault():
             raise damaged(store.folder, f"its {table} table disagrees with the hash chain")
         releases, charges = log.all(records.Released), log.all(records.Charged)
         for charge in charges:
-            body = log.finding(charge.case) or b""
-            if records.commit(store.derive("finding", charge.case), body) != charge.finding:
-                raise damaged(store.folder, f"the finding of case {charge.case} has changed")
+            committed_text(store, log, charge)
         for receipt in log.all(records.Receipted):
             if records.proof_hash(log.proof(receipt.proof) or b"") != receipt.proof:
                 raise damaged(store.folder, f"a receipt of {receipt.name!r} has changed")
@@ -87,4 +109,8 @@ def verify(store: Store) -> None:
         if release.layout:
             store.layout(release.layout)
     for name in dict.fromkeys(models):
-        store.intact_model(name)
+        store.model(name)
+    for run in (store.folder / RUNS).glob("*"):
+        from tracing.carriers.rounds.run_folder import RunFolder
+
+        RunFolder(run, {}).verify()

@@ -100,7 +100,7 @@ class TraMark:
         for name, values in self._in_region(self.base).items():
             base[name].flat[self.region[name]] = values
         if isinstance(self._triggers, CodedTriggers):
-            self._triggers.registry.require_unmarked(base)
+            self._triggers.registry.require_unmarked(base, remember=False)
         self.base, self.round = base, self.round + 1
         if self.region:
             self._own |= own

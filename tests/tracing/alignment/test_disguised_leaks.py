@@ -137,10 +137,9 @@ def test_the_finding_says_how_much_matched_and_what_was_undone(released):
     assert coverage.notes == ("permuted channels", "removed channels")
 
 
-def test_other_weights_give_no_evidence_and_another_architecture_gives_an_error(released):
+def test_other_weights_and_another_architecture_each_give_their_own_error(released):
     registry, _ = released("resnet")
-    finding = registry.trace(weights("resnet", seed=1))
-    assert finding.verdict == "no-certified-evidence"
-    assert finding.readings[0].coverage.fit < 0.1
-    with pytest.raises(UnsupportedModel):
+    with pytest.raises(UnsupportedModel, match="its weights fit no base"):
+        registry.trace(weights("resnet", seed=1))
+    with pytest.raises(UnsupportedModel, match="no carrier of any release matches"):
         registry.trace(weights("gpt2"))

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from benchmarks.codes import code_lengths
+from benchmarks.codes import code_lengths, held_evidence
 from benchmarks.codes.false_accusations import (
     FORGERS,
     SCHEMES,
@@ -34,6 +34,12 @@ def test_the_same_test_fails_when_a_decoder_peeks_at_the_row():
 def test_reports_teach_an_attacker_nothing_unless_they_show_the_victims_score():
     assert binomial_test(SCHEMES["default"], partial(campaign, False), 30)["passes"]
     assert not binomial_test(SCHEMES["default"], partial(campaign, True), 30)["passes"]
+
+
+def test_holding_one_cases_evidence_frames_nobody_unless_it_opens_their_row():
+    *framing, control = held_evidence.measure([*held_evidence.FRAMING, held_evidence.CONTROL], 12)
+    assert all(row["passes"] for row in framing)
+    assert control["rate"] == 1
 
 
 def test_the_default_at_half_the_length_misses_less_than_the_papers_decoder():

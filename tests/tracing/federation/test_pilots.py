@@ -1,6 +1,7 @@
 import numpy as np
+import pytest
 
-from tracing.carriers.rounds.pilots import PILOTS, combine
+from tracing.carriers.rounds.pilots import PILOTS, combine, combined_precision
 
 ROW = np.random.default_rng(0).choice([-1.0, 1.0], 1024)
 
@@ -24,3 +25,9 @@ def test_a_faint_trace_in_the_base_is_no_mark_however_clearly_it_reads():
 
 def test_readouts_of_nothing_are_no_mark():
     assert np.isnan(combine(np.full((3, 1024 + PILOTS), np.nan))[0]).all()
+
+
+def test_the_combined_precision_is_that_of_the_combined_values():
+    rounds = readouts([0, 0.5, 0.3, 0.2], 0.05)
+    precision = combined_precision(rounds, np.full(rounds.shape, 0.05**-2))
+    assert precision == pytest.approx(1 / np.var(combine(rounds)[0] - ROW), rel=0.25)

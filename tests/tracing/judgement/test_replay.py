@@ -1,21 +1,26 @@
 """The judge confirms true evidence, and rejects each forgery, however carefully it is re-hashed."""
 
+import base64
 import json
+import re
 import shutil
 import subprocess
 import sys
+from copy import deepcopy
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 import tracing
 import zkcred
 from tests.registries import names, seeded_registry, small_model
 from tracing import attacks, records
 from tracing.certificates import certifier as certificate
+from tracing.derivation import derive
 from tracing.formats import DEFAULT_LIMITS
 from tracing.records.evidence import open_evidence, write_evidence
 
@@ -27,7 +32,8 @@ class Trial:
     innocent_copy: dict
     heads: dict
     finding: tracing.Finding
-    master_key: bytes
+    secrets: list[bytes]
+    innocent_row: object
 
 
 @pytest.fixture(scope="module")
@@ -42,13 +48,17 @@ def trial(tmp_path_factory):
     digest = zkcred.digest(copies["alice"])
     registry.file_receipt(tracing.Receipt.sign(key, digest, heads["released"]))
     registry.trace(copies["carol"])
+    registry.revoke("dave")
     suspect = dict(attacks.quantised(attacks.average([copies["alice"], copies["bob"]]), 8))
     finding = registry.trace(suspect)
     registry.evidence(finding.case, folder / "evidence")
     heads["closed"] = registry.head()
     master_key = (registry.path / "secret.key").read_bytes()
+    release_key = derive(master_key, "release", "v1", release.terms.base)
+    secrets = [master_key, release_key, derive(release_key, "code", "spread")]
+    row = release.disclose_row(registry.recipient("carol").slot)
     shutil.rmtree(registry.path)
-    return Trial(folder / "evidence", suspect, copies["carol"], heads, finding, master_key)
+    return Trial(folder / "evidence", suspect, copies["carol"], heads, finding, secrets, row)
 
 
 class Forgery:
@@ -62,12 +72,17 @@ class Forgery:
                 name: {key: array.copy() for key, array in evidence.model(name).items()}
                 for name in msgspec.convert(self.first("released"), records.Released).models()
             }
-        self.finding, self.keys = json.loads(self.dossier.finding), dict(self.dossier.keys)
-        self.proofs, self.charge = list(self.dossier.proofs), self.log[-2]
+        self.finding, self.parts = json.loads(self.dossier.finding), deepcopy(self.dossier.parts)
+        self.proofs, self.charge = list(self.dossier.proofs), self.every("charged")[-1]
+        self.rows, self.carriers = self.parts["v1"].rows, self.parts["v1"].carriers
+        self.innocent_row = trial.innocent_row
         self.accused, self.reading = self.finding["accused"][0], self.finding["readings"][0]
 
     def first(self, kind):
-        return next(record for record in self.log if record["type"] == kind)
+        return self.every(kind)[0]
+
+    def every(self, kind):
+        return [record for record in self.log if record["type"] == kind]
 
     def save(self, path, *, reseal=True):
         finding = msgspec.json.encode(self.finding)
@@ -77,7 +92,7 @@ class Forgery:
         changes = {
             "log": log,
             "finding": finding.decode(),
-            "keys": self.keys,
+            "parts": self.parts,
             "proofs": self.proofs,
         }
         write_evidence(msgspec.structs.replace(self.dossier, **changes), self.models, path)
@@ -105,21 +120,26 @@ def test_the_judge_says_when_the_head_does_not_cover_the_case(trial):
     assert "Investigations left out" in gaps["closed"]
 
 
-def test_the_judge_says_when_the_head_does_not_cover_the_accuseds_enrolment(tmp_path):
-    """A row follows from a name, so a name that is chosen after the leak can be made to fit it."""
-    registry = seeded_registry(tmp_path / "registry")
-    registry.enroll("early")
-    release, first = registry.release(small_model(), name="v1"), registry.head()
-    registry.enroll("late")
-    second = registry.head()
-    suspect = attacks.average([release.issue("early"), release.issue("late")])
-    registry.evidence(registry.trace(suspect).case, tmp_path / "evidence")
+def test_the_judge_says_when_the_head_does_not_cover_the_accuseds_row(trial):
+    """A row that is committed to after the leak can be made to fit it."""
     before, after = (
-        " ".join(tracing.judge(tmp_path / "evidence", suspect, head=head).not_checked)
-        for head in (first, second)
+        " ".join(tracing.judge(trial.evidence, trial.suspect, head=trial.heads[moment]).not_checked)
+        for moment in ("released", "closed")
     )
-    assert "enrolment of 'late' predates" in before
-    assert "enrolment" not in after
+    assert "issue of the copy to 'alice' predates" in before
+    assert "predates" not in after
+    assert "latest head" in after
+
+
+def test_the_judge_says_when_the_head_does_not_cover_another_opened_row(tmp_path):
+    registry = seeded_registry(tmp_path / "registry")
+    registry.enroll_many(["alice", "bob"])
+    release = registry.release(small_model(), name="v1")
+    alice, head = release.issue("alice"), registry.head()
+    suspect = dict(attacks.average([alice, release.issue("bob")]))
+    registry.evidence(registry.trace(suspect).case, tmp_path / "evidence")
+    gaps = " ".join(tracing.judge(tmp_path / "evidence", suspect, head=head).not_checked)
+    assert "could have chosen one so that 'alice' is named" in gaps
 
 
 def test_the_judge_loads_no_torch_and_no_registry(trial, tmp_path):
@@ -133,11 +153,45 @@ def test_the_judge_loads_no_torch_and_no_registry(trial, tmp_path):
     subprocess.run([sys.executable, "-c", script, *arguments], check=True)
 
 
-def test_evidence_is_private_and_hides_the_registrys_key_and_other_findings(trial):
+def test_evidence_is_private_and_holds_no_other_name_row_or_key(trial):
     assert trial.evidence.stat().st_mode & 0o077 == 0
     forgery = Forgery(trial)
-    assert trial.master_key not in (forgery.dossier.salt, *forgery.keys.values())
-    assert "carol" not in json.dumps([r for r in forgery.log if r["type"] == "charged"])
+    dossier = msgspec.json.encode(forgery.dossier)
+    assert not re.search(rb"\b(carol|dave)\b", dossier)
+    assert len(forgery.rows) == 2
+    for secret in (*trial.secrets, trial.innocent_row.salt, *trial.innocent_row.bits):
+        assert base64.b64encode(secret) not in dossier
+        assert secret.hex().encode() not in dossier
+
+
+def test_a_lead_beside_the_accused_stays_out_of_the_evidence(tmp_path):
+    registry = seeded_registry(tmp_path / "registry")
+    registry.enroll_many(["alice", "in doubt"])
+    release = registry.release(small_model(), name="v1")
+    suspect = attacks.average([release.issue("alice"), release.issue("in doubt")])
+    registry.demote("v1", "in doubt")
+    finding = registry.trace(suspect)
+    assert names(finding.leads) == names(registry.finding(finding.case).leads) == ["in doubt"]
+    registry.evidence(finding.case, tmp_path / "evidence")
+    assert b"in doubt" not in (tmp_path / "evidence").read_bytes()
+    assert names(tracing.judge(tmp_path / "evidence", suspect, head=registry.head()).accused) == [
+        "alice"
+    ]
+
+
+@pytest.mark.parametrize("attack", [attacks.minority, attacks.median, attacks.random_mix])
+def test_a_coalition_that_needs_the_hard_decoder_is_confirmed_from_its_own_rows(tmp_path, attack):
+    registry, people = seeded_registry(tmp_path / "registry"), [f"p{n}" for n in range(20)]
+    registry.enroll_many(people)
+    release = registry.release(small_model(), name="v1")
+    suspect = dict(attack([release.issue(name) for name in people][:7]))
+    finding = registry.trace(suspect)
+    registry.evidence(finding.case, tmp_path / "evidence")
+    ruling = tracing.judge(tmp_path / "evidence", suspect, head=registry.head())
+    assert names(ruling.accused) == names(finding.accused)
+    assert (
+        {*names(ruling.accused)} <= {*registry.status().releases[0].leads_only_for} <= {*people[:7]}
+    )
 
 
 def test_an_unchanged_forgery_passes_so_each_rejection_below_is_for_its_change(trial, tmp_path):
@@ -146,7 +200,35 @@ def test_an_unchanged_forgery_passes_so_each_rejection_below_is_for_its_change(t
 
 
 def swap_row(forgery):
-    forgery.keys["v1"] = bytes(32)
+    forgery.rows[0].bits[0] = forgery.rows[1].bits[0]
+
+
+def swap_carrier_key(forgery):
+    forgery.carriers["spread"] = replace(forgery.carriers["spread"], key=bytes(32))
+
+
+def swap_biases(forgery):
+    opened = forgery.carriers["spread"]
+    forgery.carriers["spread"] = replace(opened, biases=opened.biases[2:] + opened.biases[:2])
+
+
+def open_one_row_under_two_ids(forgery):
+    forgery.rows.append(replace(forgery.rows[0], salt=bytes(32)))
+    hidden = next(record for record in forgery.every("hidden") if record["kind"] == "issued")
+    hidden["row"] = forgery.rows[-1].commitment()
+
+
+def give_one_row_to_two_people(forgery):
+    hidden = next(record for record in forgery.every("hidden") if record["kind"] == "issued")
+    hidden["row"] = forgery.rows[0].commitment()
+
+
+def name_an_innocent_with_its_true_row(forgery):
+    forgery.rows.append(forgery.innocent_row)
+    hidden = next(record for record in forgery.every("hidden") if record["kind"] == "issued")
+    issued = {**forgery.first("issued"), "name": "carol", "row": hidden["row"]}
+    forgery.log[forgery.log.index(hidden)] = issued
+    forgery.accused["name"] = "carol"
 
 
 def swap_name(forgery):
@@ -158,7 +240,8 @@ def name_someone_without_a_copy(forgery):
 
 
 def swap_names_in_the_roster(forgery):
-    forgery.first("enrolled")["recipients"].reverse()
+    first, second = forgery.every("issued")
+    first["name"], second["name"] = second["name"], first["name"]
 
 
 def swap_base(forgery):
@@ -186,7 +269,7 @@ def shorten_capacity(forgery):
 
 
 def shorten_roster(forgery):
-    forgery.log.remove([record for record in forgery.log if record["type"] == "issued"][-1])
+    forgery.log.remove(next(each for each in forgery.every("hidden") if each["kind"] == "issued"))
 
 
 def claim_a_smaller_capacity(forgery):
@@ -219,7 +302,7 @@ def drop_charge(forgery):
 
 
 def open_before_the_case(forgery):
-    forgery.log.insert(-2, forgery.log.pop())
+    forgery.log.insert(forgery.log.index(forgery.charge), forgery.log.pop())
 
 
 def change_verdict(forgery):
@@ -233,15 +316,26 @@ def forge_receipt(forgery):
         tracing.Receipt.sign(forger, bytes.fromhex(receipt["digest"]), receipt["head"]).proof
     ]
     receipt["proof"] = records.proof_hash(forgery.proofs[0])
+    forgery.forger = forger
+
+
+def sign_with_a_strangers_key(forgery):
+    forge_receipt(forgery)
+    forgery.first("receipted")["public_key"] = str(forgery.forger.public_key)
 
 
 @pytest.mark.parametrize(
     ("forge", "fault"),
     [
-        (swap_row, "rows, are not the ones"),
-        (swap_name, "does not score high enough"),
-        (name_someone_without_a_copy, "issued no copy"),
-        (swap_names_in_the_roster, "never had this head"),
+        (swap_row, "rows of 'v1' are not the ones"),
+        (swap_carrier_key, "key and biases are not the ones"),
+        (swap_biases, "key and biases are not the ones"),
+        (open_one_row_under_two_ids, "opened twice"),
+        (give_one_row_to_two_people, "rows of 'v1' are not the ones"),
+        (name_an_innocent_with_its_true_row, "does not score high enough"),
+        (swap_name, "no copy issued to 'carol'"),
+        (name_someone_without_a_copy, "no copy issued to 'dave'"),
+        (swap_names_in_the_roster, "never its own"),
         (swap_base, "base"),
         (swap_suspect, "not the model"),
         (edit_bound, "claims a bound"),
@@ -255,10 +349,11 @@ def forge_receipt(forgery):
         (release_again, "exactly once"),
         (enlarge_share, "shared out"),
         (overspend, "overspent"),
-        (drop_charge, "ledger does not hold"),
+        (drop_charge, "log does not hold"),
         (open_before_the_case, "leads only"),
         (change_verdict, "does not follow"),
         (forge_receipt, "does not verify"),
+        (sign_with_a_strangers_key, "never its own"),
     ],
 )
 def test_a_forgery_fails_even_at_the_earliest_head(trial, tmp_path, forge, fault):

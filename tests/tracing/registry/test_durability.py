@@ -14,7 +14,6 @@ import tracing
 import zkcred
 from tests.registries import names, seeded_registry, small_model
 from tracing import attacks
-from tracing.registry.log import transaction
 
 REFUSED = 3
 
@@ -42,7 +41,8 @@ class Office:
         release.save(name, self.out / f"{name}.safetensors")
 
     def trace(self, number):
-        finding = tracing.Registry.open(self.path).trace(attacks.noisy(self.leak, 0.01, number))
+        suspect = attacks.noisy(self.leak, 0.01, number)
+        finding = tracing.Registry.open(self.path).trace(suspect, budget="1e-6")
         (self.out / f"{finding.case}.shown").touch()
 
     def audit(self):
@@ -52,7 +52,7 @@ class Office:
         assert (status.recipients - 65) % 10 == 0
         assert Fraction(status.spent) == Fraction(len(status.cases), 10**6)
         assert {path.stem for path in self.out.glob("*.shown")} <= {c.case for c in status.cases}
-        with transaction(self.path / "registry.sqlite") as log:
+        with registry._store.reading() as log:
             for path in self.out.rglob("*.safetensors"):  # drafts in hidden folders too
                 assert log.was_issued("v1", log.recipient(path.stem).slot)
             for path in self.out.glob("*.safetensors"):
@@ -137,5 +137,5 @@ def test_eight_processes_at_once_lose_nothing_and_never_overspend(tmp_path):
 def test_a_write_is_fully_synced_whatever_the_folder_is_called(tmp_path):
     registry = seeded_registry(tmp_path / "50%25 é?mode=ro#")
     registry.enroll("alice")
-    with transaction(registry.path / "registry.sqlite", write=True) as log:
+    with registry._store.writing() as log:
         assert (log._value("PRAGMA synchronous"), log._value("PRAGMA fullfsync")) == (3, 1)

@@ -67,6 +67,6 @@ def test_a_negative_page_shows_the_threshold_and_what_was_read(office):
 def test_a_lead_is_never_given_a_bound(office, tmp_path):
     registry, copies = office
     registry.evidence(registry.trace(copies[0]).case, tmp_path / "evidence")
-    page = page_on(registry, copies[1])
+    page = page_on(registry, attacks.quantised(copies[0], 8))
     assert "Not certified: the evidence of case" in page.text
     assert "at most" not in page.text

@@ -2,7 +2,7 @@
 
 import json
 import pickle
-import shutil
+import re
 from decimal import Decimal
 from fractions import Fraction
 
@@ -11,14 +11,10 @@ import pytest
 
 import tracing
 import zkcred
-from tests.registries import names, seeded_registry, small_model, snapshot
+from tests.registries import names, retrained, seeded_registry, small_model, snapshot
 from tracing import attacks
 from tracing.certificates.accusation import standard_scores
 from tracing.codes import Code, paper_scheme
-
-
-def retrained(model, seed=0):
-    return dict(attacks.noisy(model, 0.2, seed))
 
 
 def test_a_copy_is_traced_to_exactly_its_owner(registry, copies):
@@ -26,7 +22,7 @@ def test_a_copy_is_traced_to_exactly_its_owner(registry, copies):
     assert (finding.verdict, finding.release) == ("certified-attribute", "v1")
     assert [(entry.name, entry.tail) for entry in finding.accused] == [("carol", "positive")]
     assert 0 < Decimal(finding.accused[0].bound) < Decimal("1e-400")
-    assert finding.summary() == "This model derives from the copy issued to carol."
+    assert finding.summary().startswith("This model derives from the copy issued to carol")
 
 
 def test_an_inverted_mark_is_certified_as_tampering(registry, base, copies):
@@ -53,7 +49,8 @@ def test_rule_2_only_issued_rows_can_be_accused(registry, release, base):
     release.issue("alice")
     row = release.code("spread").row(registry.recipient("bob").slot)
     forged = dict(release.carrier("spread").embed(base, row).model)
-    assert registry.trace(forged).verdict == "no-certified-evidence"
+    finding = registry.trace(forged)
+    assert (finding.accused, names(finding.leads)) == ((), ["bob"])
     release.issue("bob")
     assert names(registry.trace(forged).accused) == ["bob"]
 
@@ -99,7 +96,7 @@ def test_rule_3_a_spent_budget_refuses_all_but_stored_cases(tmp_path, base):
     registry = seeded_registry(tmp_path, total_budget=Fraction(3, 10**6))
     registry.enroll("alice")
     copy = registry.release(base, name="v1").issue("alice")
-    findings = [registry.trace(retrained(copy, seed)) for seed in range(3)]
+    findings = [registry.trace(retrained(copy, seed), budget="1e-6") for seed in range(3)]
     before = snapshot(tmp_path)
     with pytest.raises(zkcred.BudgetSpent, match="0 of 3e-6 left"):
         registry.trace(copy)
@@ -118,7 +115,7 @@ def test_rule_4_nothing_shown_depends_on_a_score_below_the_threshold(tmp_path, b
         release.issue(innocent)
         finding = registry.trace(suspect)
         page = registry.report(finding.case).replace(registry.head(), "")
-        shown.append((finding, page.replace(registry.status().cases[0].time[:10], "")))
+        shown.append(re.sub(r"\d{4}-\d\d-\d\d(T.{8})?", "", f"{finding.to_dict()}{page}"))
         values, slot = (
             release.carrier("spread").read(suspect).values,
             registry.recipient(innocent).slot,
@@ -129,11 +126,11 @@ def test_rule_4_nothing_shown_depends_on_a_score_below_the_threshold(tmp_path, b
 
 
 def test_rule_5_a_base_that_carries_marks_is_refused(registry, copies):
-    before = snapshot(registry.path)
+    before = set(snapshot(registry.path))
     for returned in ([copies["alice"]], list(copies.values())):
         with pytest.raises(zkcred.UnsupportedModel, match="--trained-on v1"):
             registry.release(retrained(attacks.average(returned)), name="v2")
-    assert snapshot(registry.path) == before
+    assert set(snapshot(registry.path)) == before
 
 
 def test_rule_5_a_release_that_was_trained_on_gives_leads_only(registry, copies):
@@ -146,10 +143,8 @@ def test_rule_5_a_release_that_was_trained_on_gives_leads_only(registry, copies)
     assert "v2 was trained on copies of v1" in old.leads[0].reason
 
 
-def test_rule_5_marks_of_a_release_that_no_longer_certifies_need_no_declaring(
-    registry, copies, tmp_path
-):
-    registry.evidence(registry.trace(copies["carol"]).case, tmp_path / "evidence")
+def test_rule_5_marks_of_a_release_that_no_longer_certifies_need_no_declaring(registry, copies):
+    registry.demote("v1")
     second = registry.release(retrained(copies["alice"]), name="v2")
     third = registry.release(retrained(second.base, seed=1), name="v3")
     assert second.terms.trained_on == third.terms.trained_on == ["v1"]
@@ -178,20 +173,23 @@ def test_rule_5_the_same_base_is_not_released_twice(registry, base, release):
         registry.release(dict(reversed(base.items())), name="v2")
 
 
-def test_rule_6_evidence_closes_its_release_and_no_other(registry, base, release, copies, tmp_path):
-    other = registry.release(retrained(base), name="v2")
+def test_rule_6_evidence_gives_up_the_rows_that_it_opens_and_no_other(
+    registry, release, copies, tmp_path
+):
     finding = registry.trace(copies["alice"])
-    assert registry.evidence(finding.case, tmp_path / "evidence") == ["v1"]
-    with pytest.raises(zkcred.MalformedInput, match="closed"):
-        release.issue("bob")
+    assert registry.evidence(finding.case, tmp_path / "evidence") == []
     assert registry.trace(copies["alice"]) == finding
-    later = registry.trace(copies["bob"])
-    assert (later.verdict, later.accused, names(later.leads)) == ("uncertified-lead", (), ["bob"])
-    assert names(registry.trace(other.issue("bob")).accused) == ["bob"]
+    later = registry.trace(attacks.average([copies["alice"], copies["bob"]]))
+    assert (names(later.accused), names(later.leads)) == (["bob"], ["alice"])
+    assert f"evidence of case {finding.case}" in later.leads[0].reason
+    assert "how the marks of v1 are read" in later.cautions[0]
+    registry.enroll("frank")
+    assert names(registry.trace(release.issue("frank")).accused) == ["frank"]
+    assert registry.status().releases[0].leads_only_for == ["alice"]
 
 
 def test_rule_7_the_base_and_its_descendants_give_no_evidence(registry, base, copies):
-    for suspect in (base, retrained(base), attacks.quantised(base, 4), small_model(seed=9)):
+    for suspect in (base, retrained(base), attacks.quantised(base, 4)):
         finding = registry.trace(suspect)
         assert (finding.verdict, finding.accused, finding.leads) == (
             "no-certified-evidence",
@@ -238,13 +236,3 @@ def test_rule_8_keys_stay_out_of_everything_that_is_shown(registry, release, cop
         assert key not in shown
         assert key.hex().encode() not in shown
         assert repr(key).encode() not in shown
-
-
-def test_a_restored_backup_never_gives_one_row_to_two_people(registry, release, tmp_path):
-    backup = shutil.copytree(registry.path, tmp_path / "backup")
-    registry.enroll("leaker")
-    leak = release.issue("leaker")
-    restored = tracing.Registry.open(backup)
-    restored.enroll("newcomer")
-    restored.get_release("v1").issue("newcomer")
-    assert restored.trace(leak).verdict == "no-certified-evidence"

@@ -11,7 +11,7 @@ import numpy as np
 
 from tracing.alignment import Alignment, align
 from tracing.carriers.interface import Carrier, Context, Embedding, Fitted, Readout, Row
-from tracing.carriers.rounds.pilots import PILOTS, combine, with_pilots
+from tracing.carriers.rounds.pilots import PILOTS, combine, combined_precision, with_pilots
 from tracing.carriers.rounds.reference import likeness, reference
 from tracing.carriers.rounds.run_folder import RunFolder
 from tracing.carriers.spread.marking import mark
@@ -93,8 +93,11 @@ class RoundsCarrier(Carrier):
             SignEstimator(self._key(n), context.length + PILOTS) for n in range(1, max(bases) + 1)
         ]
         coverage = read_into(estimators, unmarked, aligned, sites, context.key)
-        values, note = combine(np.stack([estimator.values() for estimator in estimators]))
-        return Readout(values, msgspec.structs.replace(coverage, notes=(*coverage.notes, note)))
+        readouts = np.stack([estimator.values() for estimator in estimators])
+        precisions = np.stack([estimator.precision() for estimator in estimators])
+        values, note = combine(readouts)
+        coverage = msgspec.structs.replace(coverage, notes=(*coverage.notes, note))
+        return Readout(values, coverage, combined_precision(readouts, precisions), aligned.related)
 
     def _locate(self, bases: Mapping[int, Model], suspect: Model) -> _Located | None:
         """Align the suspect to some kept base, see which base is nearest, and align to that."""

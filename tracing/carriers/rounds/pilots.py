@@ -56,3 +56,8 @@ def combine(readouts: Values) -> tuple[Values, str]:
     first, *others = np.flatnonzero(np.abs(weights) >= np.abs(weights).max() / 3) + 1
     note = f"marks of rounds {first} to {others[-1]}" if others else f"mark of round {first}"
     return values, note
+
+
+def combined_precision(readouts: Values, precisions: Values) -> Values:
+    """The precision of `combine`'s values, which scale each round's mark up to full amplitude."""
+    return amplitudes(readouts) ** 2 @ precisions[:, :-PILOTS]

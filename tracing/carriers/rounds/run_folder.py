@@ -7,12 +7,15 @@ import math
 import shutil
 from pathlib import Path
 
-from tracing.formats import open_stored, write_model
+from tracing.formats import Layout, open_stored, write_model
 from zkcred.arrays import Array, Model
 from zkcred.errors import MalformedInput
+from zkcred.model_digest import digest
 from zkcred.outputs import staged, sync
 
 KEPT = 10  # bases besides the first, which the release holds
+
+_DIGEST = "zkcred-digest"
 
 
 class RunFolder:
@@ -52,18 +55,35 @@ class RunFolder:
         self._path("moments", number).unlink(missing_ok=True)  # a crash may have left them too
         for kind, model in (("moments", moments), ("base", base)):
             if model:
+                metadata = {_DIGEST: digest(model).hex()}
+                layout = Layout(format="safetensors", suffix=".safetensors", metadata=metadata)
                 with staged(self._path(kind, number), private=True) as draft:
-                    write_model(model, None, draft)
+                    write_model(model, layout, draft)
         for stale in self._numbers("moments")[:-1]:
             self._path("moments", stale).unlink()
         while len(rounds := self.rounds()) > KEPT + 1:
             self._path("base", _most_redundant(rounds)).unlink()
 
+    def verify(self) -> None:
+        for kind in ("base", "moments"):
+            for number in self._numbers(kind):
+                try:
+                    self._open(kind, number)
+                except (OSError, MalformedInput):
+                    if self._path(kind, number).exists():  # else a later round has replaced it
+                        raise
+
     def _path(self, kind: str, number: int) -> Path:
         return self._folder / f"{kind}-{number}.safetensors"
 
     def _open(self, kind: str, number: int) -> Model:
-        return open_stored(self._path(kind, number))
+        """Refuses a file that has changed. Those of format 1 hold no digest to check."""
+        path = self._path(kind, number)
+        model = open_stored(path)
+        expected = model.layout.metadata.get(_DIGEST)
+        if expected and digest(model).hex() != expected:
+            raise MalformedInput(f"the registry is damaged: {path} has changed; restore a backup")
+        return model
 
     def _numbers(self, kind: str) -> list[int]:
         files = self._folder.glob(f"{kind}-*.safetensors")

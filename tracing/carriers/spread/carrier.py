@@ -18,6 +18,7 @@ from zkcred.errors import MalformedInput
 
 _STRONGEST = 10
 _WELL_EXPLAINED = 0.7
+_CLEAR_GAIN = 0.1  # in the share explained; a smaller one is no evidence of a disguise
 
 
 def fit(
@@ -51,19 +52,22 @@ class SpreadCarrier(Carrier):
         if _explained(plain) > _WELL_EXPLAINED:
             return plain
         cleaned = undisguised(suspect, sum(site.size for site in self.sites) // 2)
-        other = None if cleaned is None else self._read(cleaned, "offsets or extreme scales")
-        return other if _explained(other) > _explained(plain) else plain
+        other = None if cleaned is None else self._read(cleaned)
+        if other is None or _explained(other) <= _explained(plain):
+            return plain
+        if _explained(other) < max(_explained(plain), 0) + _CLEAR_GAIN:
+            return other
+        notes = (*other.coverage.notes, "offsets or extreme scales")
+        return replace(other, coverage=msgspec.structs.replace(other.coverage, notes=notes))
 
-    def _read(self, suspect: Model, *notes: str) -> Readout | None:
+    def _read(self, suspect: Model) -> Readout | None:
         context = self.context
         aligned = align(context.base, suspect, [name for site in self.sites for name in site.names])
         if aligned is None:
             return None
         estimator = SignEstimator(context.key, context.length)
         coverage = read_into([estimator], context.base, aligned, self.sites, context.key)
-        return Readout(
-            estimator.values(), msgspec.structs.replace(coverage, notes=(*coverage.notes, *notes))
-        )
+        return Readout(estimator.values(), coverage, estimator.precision(), aligned.related)
 
 
 def _explained(readout: Readout | None) -> float:

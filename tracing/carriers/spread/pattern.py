@@ -48,6 +48,10 @@ class SignEstimator:
         words, shifts = pattern.words(start, count), pattern.shifts(start, count)
         kernels.correlate(evidence.ravel(), precision.ravel(), words, shifts, start, self.sums)
 
+    def precision(self) -> Values:
+        energies: Values = self.sums[1]
+        return energies
+
     def values(self) -> Values:
         correlations, energies = self.sums
         live = energies > 0

@@ -39,7 +39,7 @@ def chart(finding: Finding) -> Chart:
     named = [*finding.accused, *finding.leads][:_MOST_ROWS]
     readings = [reading for reading in finding.readings if reading.release == finding.release]
     if named:
-        readings = [reading for reading in readings if reading.source == named[0].source]
+        readings = [reading for reading in finding.readings if reading.source == named[0].source]
     reading = max(readings, key=lambda reading: reading.coverage.fit)
     threshold = named[0].threshold if named else reading.threshold
     highest = 1.08 * max(10, threshold or 0, *(entry.score for entry in named))

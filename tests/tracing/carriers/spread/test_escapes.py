@@ -133,3 +133,9 @@ def test_an_offset_that_normalisation_would_cancel_is_removed():
     assert standard().named(leak) == [0]
     assert "offsets or extreme scales" in standard().carrier.read(leak).coverage.notes
     assert standard().named(changed(standard().base, offset)) == []
+
+
+def test_unrelated_weights_with_a_dominant_direction_are_not_said_to_be_offset():
+    for seed in range(1, 9):
+        other = changed(network(seed), lambda weights: weights + 2 * weights.std())
+        assert standard().carrier.read(other).coverage.notes == ()

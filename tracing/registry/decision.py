@@ -1,0 +1,183 @@
+"""From a suspect's readouts to a finding: who is certified, and who is only a lead."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from fractions import Fraction
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+
+from tracing import records
+from tracing.budget import DEFAULT_BUDGET, format_budget
+from tracing.certificates.accusation import Accusation, Hit, accuse, innocent_histogram
+from tracing.codes import Slots
+from tracing.records.doubts import Doubts
+from tracing.records.finding import (
+    Accused,
+    Basis,
+    Curve,
+    Finding,
+    Lead,
+    Reading,
+    SuspectFile,
+    verdict_for,
+)
+from tracing.records.readouts import CarrierReadout, score_readouts
+from tracing.registry.database import LogDamage
+from tracing.registry.log import Log
+
+Entry = TypeVar("Entry", Accused, Lead)
+
+_NO_COPY = "the log holds no copy for this recipient, so its issue may have been lost in a rollback"
+
+
+class NewCase:
+    """Turns a suspect's readouts into a finding, given the log as it stands."""
+
+    def __init__(
+        self, log: Log, doubts: Doubts, readouts: Sequence[CarrierReadout], weights: str | None
+    ) -> None:
+        self.log, self.doubts, self.readouts, self.weights = log, doubts, readouts, weights
+        self.releases = {each.release.name: each.release.terms for each in readouts}
+        self.issued: Mapping[str, Slots] = {name: log.issued(name) for name in self.releases}
+
+    def question(self, observations: list[records.Observation], budget: Fraction | None) -> str:
+        """Everything that the finding depends on. The same question gets the stored case."""
+        counts = [(name, len(slots)) for name, slots in self.issued.items()]
+        asked = format_budget(budget) if budget else DEFAULT_BUDGET
+        question: list[object] = [self.weights, observations, counts, asked]
+        # Evidence casts no doubt on a suspect that was traced before it.
+        demotions = sum(
+            each.release in self.releases and each.cause != "evidence"
+            for each in self.doubts.demotions
+        )
+        if self.doubts.ever_rolled_back:
+            rollbacks = len(self.doubts.rollbacks), len(self.doubts.reconciliations)
+            question += [demotions, *rollbacks, self.log.enrolled()]
+        elif demotions:
+            question.append(demotions)
+        return msgspec.json.encode(question).decode()
+
+    def decide(
+        self, case: str, budget: Fraction, suspect: SuspectFile
+    ) -> tuple[Finding, records.Annotated]:
+        """The finding that evidence may show, and the rest, which names other people."""
+        certified: dict[Accused, Hit] = {}
+        leads: list[Lead] = []
+        readings = []
+        scored = score_readouts(self.readouts, self.issued, budget)
+        for read, (share, result) in zip(self.readouts, scored, strict=True):
+            found, doubted = self._name(read, result)
+            certified |= found
+            leads += doubted
+            # A copy whose issue was forgotten explains a mark that no issued row does.
+            if not result.hits or self.doubts.ever_rolled_back:
+                leads += self._without_copies(read, budget, share)
+            readings.append(_reading(read, len(self.issued[read.release.name]), share, result))
+
+        accused = _once_each(sorted(certified, key=_strongest_first))
+        leads = self._telling_leads(leads, list(certified))
+        closest = max(readings, key=lambda reading: reading.coverage.fit)
+        release = next((entry.release for entry in (*accused, *leads)), closest.release)
+        helping: dict[str, set[int]] = defaultdict(set)
+        for entry in accused:
+            if given := certified[entry].given:
+                helping[entry.release].update(given)
+        verdict, charged = verdict_for(accused, leads), format_budget(budget)
+        finding = Finding(case, release, verdict, charged, accused, (), tuple(readings), suspect)
+        return finding, records.Annotated(case, leads, {k: sorted(v) for k, v in helping.items()})
+
+    def _name(
+        self, read: CarrierReadout, result: Accusation
+    ) -> tuple[dict[Accused, Hit], list[Lead]]:
+        """Sort the rows that passed into those that are certified, and those that are in doubt."""
+        certified, leads = {}, []
+        strengths = read.shown_by([hit.slot for hit in result.hits], self.doubts)
+        for hit, (basis, numbers) in zip(result.hits, strengths, strict=True):
+            entry, row = self._entry(read, hit, basis, numbers), read.release.row_id(hit.slot)
+            self._require_issued(entry, row)
+            doubt = self.doubts.against_release(read.release.terms, row)
+            if doubt := doubt or self.doubts.against_suspect(self.weights):
+                leads.append(entry.as_lead(doubt))
+            else:
+                certified[entry] = hit
+        for hit in result.leads:
+            leads.append(self._entry(read, hit).as_lead("its certificate exceeds the budget"))
+        return certified, leads
+
+    def _without_copies(
+        self, read: CarrierReadout, budget: Fraction, share: Fraction
+    ) -> list[Lead]:
+        slots, capacity = self.log.not_issued(read.release.terms), read.release.capacity
+        if not len(slots):
+            return []
+        values = read.readout.values
+        result = accuse(values, read.code, slots, capacity=capacity, budget=budget, share=share)
+        return [self._entry(read, hit).as_lead(_NO_COPY) for hit in result.hits]
+
+    def _entry(
+        self, read: CarrierReadout, hit: Hit, basis: Basis = Basis.COPY_OR_ANSWERS, numbers: int = 0
+    ) -> Accused:
+        name = self.log.name_of(hit.slot)
+        return Accused(
+            *read.source,
+            name,
+            hit.tail,
+            hit.decoder,
+            hit.score,
+            hit.threshold,
+            hit.bound,
+            basis,
+            numbers,
+        )
+
+    def _require_issued(self, entry: Accused, row: str) -> None:
+        """The name came from an index. Check it against the log, which is hashed."""
+        name, release = self.log.recipient(entry.name).name, entry.release
+        logged = {issue.row for issue in self.log.all(records.Issued, name=name, release=release)}
+        if not logged & {row, ""}:  # format 1 logged no row's id
+            raise LogDamage(f"its index of copies disagrees with its log on {name!r}")
+
+    def _telling_leads(self, leads: list[Lead], certified: list[Accused]) -> list[Lead]:
+        """The strongest lead for each name that is not certified, less those that mean nothing."""
+        # Training undoes a little of each client's mark, which leaves its inverse in the base.
+        leads = [
+            e for e in leads if e.tail == "positive" or not self.releases[e.release].leads_only
+        ]
+        # A copy of a release that was trained on V's copies inherits V's marks.
+        sources = {entry.release for entry in certified} | {entry.release for entry in leads}
+        inherited = {old for name in sources for old in self.releases[name].trained_on}
+        known = {entry.name for entry in certified}
+        leads = [e for e in leads if e.release not in inherited and e.name not in known]
+        return list(_once_each(sorted(leads, key=lambda e: (e.tail != "positive", -e.score))))
+
+
+def _strongest_first(entry: Accused) -> tuple[bool, bool, Decimal]:
+    return entry.tail != "positive", entry.basis != Basis.COPY, Decimal(entry.bound)
+
+
+def _once_each(entries: list[Entry]) -> tuple[Entry, ...]:
+    first: dict[str, Entry] = {}
+    for entry in entries:
+        first.setdefault(entry.name, entry)
+    return tuple(first.values())
+
+
+def _reading(read: CarrierReadout, issued: int, share: Fraction, result: Accusation) -> Reading:
+    """What a finding shows of one readout."""
+    values, passed = read.readout.values, [*result.hits, *result.leads]
+    decoder = passed[0].decoder if passed else read.code.scheme.decoders[-1][0]
+    curve = innocent_histogram(values, read.code, decoder=decoder)
+    return Reading(
+        *read.source,
+        share=str(share),
+        capacity=read.release.capacity,
+        issued=issued,
+        positions=len(values),
+        erased=int(np.isnan(values).sum()),
+        coverage=read.readout.coverage,
+        thresholds=result.thresholds,
+        innocent=Curve(decoder, [(round(z, 2), round(density, 4)) for z, density in curve]),
+    )
