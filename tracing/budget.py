@@ -11,7 +11,7 @@ BudgetLike: TypeAlias = str | float | Decimal | Fraction
 DEFAULT_BUDGET = "1e-6"
 DEFAULT_TOTAL = "1e-3"
 _SMALLEST = Decimal("1e-30")
-_RESERVE = 250  # with the default total, the first 500 cases get the whole default budget
+_RESERVE = 250  # the default of 1e-6 then holds until half of a total of 1e-3 is spent
 _DIGITS = 80  # holds any sum of budgets exactly
 
 

@@ -1,4 +1,7 @@
-"""ZK-Trace's scale carrier: each position is a keyed direction among all BatchNorm scales."""
+"""The scale carrier: each position is a keyed direction among all BatchNorm scales.
+
+It comes from the ZK-Trace paper (spec/trained-carriers.md).
+"""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -8,27 +11,28 @@ import numpy as np
 
 from tracing.carriers.arithmetic import agreement, keyed_directions, replaced
 from tracing.carriers.interface import Carrier, Context, Coverage, Embedding, Fitted, Readout, Row
+from tracing.models import describe
 from zkcred.arrays import Array, Model
 from zkcred.errors import UnsupportedModel
 
 STRENGTH = 0.04
-PAPER_STRENGTH = 0.33  # a margin of 1 on 512 directions among the 4,800 scales of ResNet-18
+PAPER_STRENGTH = 0.33  # projections of +-1 on 512 directions among 4,800 scales, as in ResNet-18
 
-_SAME_SCALES = 0.5  # least correlation with the base's scales at which a suspect's are read
+_LEAST_COSINE = 0.5  # between the suspect's scales and the base's, for them to be read
 _OUTLIER = 5.0  # times the mark's RMS: a scale that moved further was reset or pruned
 
 
 class ScaleSettings(msgspec.Struct, frozen=True):
     names: tuple[str, ...]
     strength: float  # the RMS change of a scale, over the RMS scale of its layer
-    hinge: bool  # whether copies are trained as in the paper, and not computed
+    hinge: bool  # whether copies are trained with the paper's hinge loss, not set by a formula
     version: int
 
 
 def fit(
     base: Model, length: int, names: Sequence[str], *, hinge: bool = False, strength: float = 1
 ) -> Fitted:
-    """Mark the scales `names`, `strength` times as much as usual. Only `hinge` needs training."""
+    """Mark the scales `names`, `strength` times as much as usual, or with `hinge` as the paper."""
     names = [name for name in names if base[name].any()]
     if (count := sum(base[name].size for name in names)) < length:
         raise UnsupportedModel(f"{length} positions need as many BatchNorm scales, not {count}")
@@ -47,21 +51,23 @@ class ScaleCarrier(Carrier):
         self.settings = self.stored_settings(ScaleSettings)
         self.trains = self.settings.hinge
         layers = [context.base[name].astype(np.float64) for name in self.settings.names]
-        self.scales: Array = np.concatenate(layers)
+        self.base_scales: Array = np.concatenate(layers)
         self._sizes = [layer.size for layer in layers]
-        level = self.settings.strength * np.sqrt(self.scales.size / context.length)
+        # The unit of each scale is such that a mark moves its layer by `strength`, as an RMS.
+        level = self.settings.strength * np.sqrt(self.base_scales.size / context.length)
         self.units: Array = np.repeat([level * np.sqrt(np.mean(x**2)) for x in layers], self._sizes)
 
     @cached_property
     def directions(self) -> Array:
-        return keyed_directions(self.context.key, self.context.length, self.scales.size)
+        return keyed_directions(self.context.key, self.context.length, self.base_scales.size)
 
     def embed(self, model: Model, row: Row) -> Embedding:
-        """Add the least change that puts every projection on its margin."""
+        """Add the least change that makes each projection +1 or -1, as its bit says."""
         if self.trains:
-            return super().embed(model, row)
+            return super().embed(model, row)  # which refuses: only an adapter can train
         scales = self._scales_of(model)
-        scales += self.units * ((2.0 * row - 1 - self._project(scales)) @ self.directions)
+        shortfall = 2.0 * row - 1 - self._project(scales)
+        scales += self.units * (shortfall @ self.directions)
         parts = np.split(scales, np.cumsum(self._sizes)[:-1])
         layers = zip(self.settings.names, parts, strict=True)
         marked = {name: layer.astype(model[name].dtype) for name, layer in layers}
@@ -74,14 +80,27 @@ class ScaleCarrier(Carrier):
         if aligned is None:
             return None
         scales = self._scales_of(aligned)
-        moved = np.abs(scales - self.scales) / self.units
-        marks_rms = np.sqrt(self.context.length / self.scales.size)
-        kept = (scales != 0) & (moved <= _OUTLIER * max(marks_rms, _typical(moved)))
-        if (fit := agreement(scales[kept], self.scales[kept])) < _SAME_SCALES:
+        moved = np.abs(scales - self.base_scales) / self.units
+        marks_rms = np.sqrt(self.context.length / self.base_scales.size)
+        # A missing scale is NaN, and so is not kept either.
+        kept = (scales != 0) & (moved <= _OUTLIER * max(marks_rms, _robust_deviation(moved)))
+        cosine = agreement(scales[kept], self.base_scales[kept])
+        if cosine < _LEAST_COSINE:
             return None
-        values = self._project(np.where(kept, scales, self.scales))
-        coverage = Coverage("scales", int(kept.sum()), kept.size, fit, aligned.notes)
-        return Readout(values if values.any() else np.full_like(values, np.nan), coverage)
+        values = self._project(np.where(kept, scales, self.base_scales))
+        if not values.any():  # the base's own scales say nothing of any bit
+            values = np.full_like(values, np.nan)
+        coverage = Coverage("scales", int(kept.sum()), kept.size, cosine, aligned.notes)
+        return Readout(values, coverage, related=aligned.related or not self._is_other(suspect))
+
+    def _is_other(self, suspect: Model) -> bool:
+        """Whether its matrices are another model's. Scales are alike in most models."""
+        from tracing.alignment import align
+
+        base = self.context.base
+        matrices = [name for name, spec in describe(base).items() if len(spec.shape) > 1]
+        aligned = align(base, suspect, matrices)
+        return aligned is not None and not aligned.related
 
     def _scales_of(self, model: Model) -> Array:
         layers = zip(self.settings.names, self._sizes, strict=True)
@@ -89,11 +108,11 @@ class ScaleCarrier(Carrier):
         return np.concatenate([layer.astype(np.float64) for layer in found])
 
     def _project(self, scales: Array) -> Array:
-        values: Array = self.directions @ ((scales - self.scales) / self.units)
+        values: Array = self.directions @ ((scales - self.base_scales) / self.units)
         return values
 
 
-def _typical(distances: Array) -> float:
-    """The deviation of normal values whose sizes have this median."""
+def _robust_deviation(distances: Array) -> float:
+    """For normal noise, 1.5 times the median distance is the standard deviation."""
     finite = distances[np.isfinite(distances)]
     return 1.5 * float(np.median(finite)) if finite.size else 0.0

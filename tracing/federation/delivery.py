@@ -31,7 +31,7 @@ class Delivery:
     round: Round
     row: Row = field(repr=False)
 
-    def update(self, returned: ModelLike) -> Update:
+    def subtract_copy(self, returned: ModelLike) -> Update:
         """Subtract the copy from the tensors returned, or refuse what came from another copy."""
         sent, base = self.round.mark(self.row).model, self.round.base
         marked = {name for site in self.round.sites for name in site.names}
@@ -63,7 +63,7 @@ class Delivery:
 
         Anything that does not derive from the copy, such as a difference, has no mark to remove.
         """
-        update, base = self.update(returned), self.round.base
+        update, base = self.subtract_copy(returned), self.round.base
         if not update.derived:
             return as_model(returned)
         return {name: moved(base[name], change) for name, change in update.changes.items()}

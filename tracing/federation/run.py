@@ -155,7 +155,7 @@ class Federation:
             def updates() -> Iterator[tuple[Model, float]]:
                 derived = False
                 for client in clients:
-                    update = self._delivery(client).update(returned[client])
+                    update = self._delivery(client).subtract_copy(returned[client])
                     derived |= update.derived
                     yield update.changes, shares[client]
                 if not derived:

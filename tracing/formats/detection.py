@@ -24,7 +24,10 @@ class NotAModel(MalformedInput):
 
 
 def detect(path: Path, limits: Limits) -> str:
-    """Name the format of the file at `path`, or say what it is instead."""
+    """Name the format of the file at `path`, or say what it is instead.
+
+    The suffix counts only where the bytes match nothing, and only for formats without a signature.
+    """
     start = _read_start(path, limits)
     for name, entry in FORMATS.items():
         if entry.recognises(start):

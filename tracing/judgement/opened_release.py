@@ -44,7 +44,7 @@ def open_release(
         f"this head does not cover the release {terms.name!r}; it must not predate the release",
     )
     issues = log.issues(terms, before)
-    if terms.opens_in_part:
+    if terms.discloses_single_rows:
         return _open_rows(evidence, terms, issues)
     return _open_key(evidence, log, terms, issues, before)
 

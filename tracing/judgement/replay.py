@@ -272,7 +272,7 @@ class _Case:
             if change.name == name:
                 self.cautions.append(f"The operator gave {name!r} a new key on {change.time[:10]}.")
         if holder.fixed_at >= self.log.witnessed:
-            record = "issue of the copy to" if terms.opens_in_part else "enrolment of"
+            record = "issue of the copy to" if terms.discloses_single_rows else "enrolment of"
             self.gaps.append(
                 f"That the {record} {name!r} predates the leak: the head does not cover it, and "
                 "whoever holds the release's key could have chosen a row to fit the suspect."
@@ -282,7 +282,7 @@ class _Case:
                 "That every other row which the decoder used predates the leak: the head does not "
                 f"cover them all, and the operator could have chosen one so that {name!r} is named."
             )
-        if terms.opens_in_part:
+        if terms.discloses_single_rows:
             self.gaps.append(
                 "That the rows were drawn fairly, and how any that helped the decoder were chosen: "
                 "the key that would show it would give away every other recipient's row."

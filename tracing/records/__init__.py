@@ -1,6 +1,7 @@
 """The records of a registry's log, and the hash chain over them (spec/registry.md).
 
-The other modules here hold what the operator and the judge both work with.
+Code elsewhere writes `records.Issued` and so on. The other modules of this package hold what else
+the operator and the judge both work with. Every digest, id and commitment here is in hex.
 """
 
 from typing import Any, Literal, TypeAlias
@@ -15,6 +16,8 @@ from tracing.records.finding import Lead
 FORMAT = 2
 EMPTY_HEAD = bytes(32)
 
+# Why rows were demoted: a base was refused for their marks, a release was declared as trained on
+# them, evidence disclosed them, the operator asked for it, or their history was lost.
 Cause: TypeAlias = Literal["refusal", "declaration", "evidence", "operator", "rollback"]
 
 
@@ -41,14 +44,16 @@ class Hidden(_Record, frozen=True, tag="hidden"):
 
 class Created(_Record, frozen=True, tag="created"):
     format: int
-    registry: str
+    registry: str  # its id
     total_budget: str
 
 
 class CarrierTerms(msgspec.Struct, frozen=True):
+    """What a release fixes about one of its carriers."""
+
     kind: str
     scheme: Scheme
-    share: int
+    share: int  # its weight when a budget is divided among the carriers
     settings: dict[str, Any]
     arrays: str | None  # digest of what the carrier learnt from the base
     commitment: str = ""  # to the carrier's key and the biases; empty in format 1
@@ -58,18 +63,18 @@ class Released(_Record, frozen=True, tag="released"):
     """Fixes, before any copy leaves, everything that a verdict on this release depends on."""
 
     name: str
-    base: str
+    base: str  # its digest
     key_commitment: str
     capacity: int
     carriers: list[CarrierTerms]
-    layout: str | None
+    layout: str | None  # the hash of the stored layout of the base's file
     trained_on: list[str]
     leads_only: bool
-    key_label: str = ""  # goes into its key; empty in format 1
+    key_label: str = ""  # an input to the derivation of its key; empty in format 1
 
     @property
-    def opens_in_part(self) -> bool:
-        """Whether evidence can open single rows. In format 1 it must give up the whole key."""
+    def discloses_single_rows(self) -> bool:
+        """Whether evidence can disclose single rows. In format 1 it must give up the whole key."""
         return all(carrier.commitment for carrier in self.carriers)
 
     def models(self) -> list[str]:
@@ -111,12 +116,16 @@ class Issued(Private, frozen=True, tag="issued"):
 
 
 class Copied(Private, frozen=True, tag="copied"):
+    """A copy was finished. A recipient has one `Issued`, and one of these for each digest."""
+
     release: str
     name: str
     digest: str
 
 
 class Receipted(Private, frozen=True, tag="receipted"):
+    """The recipient signed for the copy with this digest, and for this head of the log."""
+
     release: str
     name: str
     digest: str
@@ -126,6 +135,8 @@ class Receipted(Private, frozen=True, tag="receipted"):
 
 
 class Probed(_Record, frozen=True, tag="probed"):
+    """Probes with this digest were handed out, to be put to a suspect."""
+
     release: str
     carrier: str
     count: int
@@ -134,6 +145,8 @@ class Probed(_Record, frozen=True, tag="probed"):
 
 
 class Observation(msgspec.Struct, frozen=True):
+    """The digests of some probes, and of a suspect's answers to them."""
+
     probes: str
     answers: str
 
@@ -143,21 +156,21 @@ class Charged(_Record, frozen=True, tag="charged"):
 
     case: str
     budget: str
-    suspect: str | None
+    suspect: str | None  # the digest of its weights, if those were read
     observations: list[Observation]
     finding: str  # a commitment
     spent: str = ""  # by all cases up to this one
 
 
-class Annotated(Private, frozen=True, tag="annotated"):
+class CaseNotes(Private, frozen=True, tag="annotated"):
     """The parts of a case that concern others than the accused, and so stay out of its evidence."""
 
     case: str
     leads: list[Lead]
-    helping_slots: dict[str, list[int]]  # by release: the rows that the decoder was given
+    helping_slots: dict[str, list[int]]  # by release: whom the decoder took as fellow colluders
 
 
-class Opened(_Record, frozen=True, tag="opened"):
+class KeyDisclosed(_Record, frozen=True, tag="opened"):
     """Evidence has disclosed the whole key of a release of format 1."""
 
     release: str
@@ -176,7 +189,7 @@ class Demoted(_Record, frozen=True, tag="demoted"):
 
 
 class RolledBack(_Record, frozen=True, tag="rolled-back"):
-    """The log is known to have had `heads` that it lacks. The rest is known of what was lost."""
+    """The log once had `heads` that it now lacks. The other fields say what the lost part held."""
 
     heads: list[str]
     spent: str
@@ -186,7 +199,7 @@ class RolledBack(_Record, frozen=True, tag="rolled-back"):
 
 
 class Reconciled(_Record, frozen=True, tag="reconciled"):
-    """Ends a rollback. Later releases take `epoch` into their keys, unlike any that were lost."""
+    """Ends a rollback. The random `epoch` keeps later releases' keys apart from lost ones."""
 
     spent: str
     epoch: str
@@ -194,7 +207,7 @@ class Reconciled(_Record, frozen=True, tag="reconciled"):
 
 Record: TypeAlias = (
     Created | Upgraded | Enrolled | Revoked | Rekeyed | Released | Issued | Copied | Receipted
-    | Probed | Charged | Annotated | Opened | Demoted | RolledBack | Reconciled | Hidden
+    | Probed | Charged | CaseNotes | KeyDisclosed | Demoted | RolledBack | Reconciled | Hidden
 )  # fmt: skip
 
 decode_record = msgspec.json.Decoder[Record](Record).decode
@@ -227,10 +240,10 @@ def proof_hash(proof: bytes) -> str:
 
 
 def slot_of(registry: str, enrolment: Enrolled, name: str, public_key: str | None) -> int:
-    """The index of a recipient's row in every code: 62 bits of a hash.
+    """The index of a recipient's row in every code: 62 bits of a hash, which fit SQLite's integers.
 
-    A registry that was restored from a backup would hand a running number out twice, and a name
-    too. The second holder would then be accused of the first one's leak. A name with a key is one
+    It is not a running number or a hash of the name alone, because a restored registry could give
+    those to a second person, who would be accused of the first one's leak. A name with a key is one
     person's, so enrolling both again recovers the row. Without a key, the row is random.
     """
     if not enrolment.salt:  # format 1

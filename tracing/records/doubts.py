@@ -6,7 +6,7 @@ from tracing import records
 from tracing.records import Demoted, Record, Released
 
 # The kinds of record that `Doubts` reads.
-KINDS = Released, records.Opened, Demoted, records.RolledBack, records.Reconciled
+KINDS = Released, records.KeyDisclosed, Demoted, records.RolledBack, records.Reconciled
 
 _UNRECONCILED = (
     "the registry was rolled back to an older state, and has not been reconciled; "
@@ -29,7 +29,7 @@ class Doubts:
                     self.demotions += [
                         Demoted(old, None, "declaration", name, base) for old in sources
                     ]
-                case records.Opened(release, case):
+                case records.KeyDisclosed(release, case):
                     self.demotions.append(Demoted(release, None, "evidence", case, closed=True))
                 case Demoted():
                     self.demotions.append(record)

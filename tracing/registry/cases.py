@@ -53,7 +53,7 @@ def shown_finding(store: Store, log: Log, releases: Sequence[Release], case: str
     number, charge = find_charge(log, case)
     doubts = store.doubts(log)
     finding = current_finding(store, log, doubts, charge)
-    notes = log.all(records.Annotated, case=case)
+    notes = log.all(records.CaseNotes, case=case)
     leads = [*finding.leads, *(lead for each in notes for lead in each.leads)]
 
     at_case = Doubts(record for logged, record in log.of_kinds(*KINDS) if logged < number)

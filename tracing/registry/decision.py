@@ -62,7 +62,7 @@ class NewCase:
 
     def decide(
         self, case: str, budget: Fraction, suspect: SuspectFile
-    ) -> tuple[Finding, records.Annotated]:
+    ) -> tuple[Finding, records.CaseNotes]:
         """The finding that evidence may show, and the rest, which names other people."""
         certified: dict[Accused, Hit] = {}
         leads: list[Lead] = []
@@ -87,7 +87,7 @@ class NewCase:
                 helping[entry.release].update(given)
         verdict, charged = verdict_for(accused, leads), format_budget(budget)
         finding = Finding(case, release, verdict, charged, accused, (), tuple(readings), suspect)
-        return finding, records.Annotated(case, leads, {k: sorted(v) for k, v in helping.items()})
+        return finding, records.CaseNotes(case, leads, {k: sorted(v) for k, v in helping.items()})
 
     def _name(
         self, read: CarrierReadout, result: Accusation

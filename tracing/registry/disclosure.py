@@ -31,7 +31,7 @@ def disclose(
 ) -> list[str]:
     """Write the evidence, and return the releases whose whole key it holds."""
     opened = releases_to_open(store, releases, case)
-    closed = [release.name for release in opened if not release.terms.opens_in_part]
+    closed = [release.name for release in opened if not release.terms.discloses_single_rows]
     with store.reading() as log:
         charge, finding = _judgeable(store, log, case)
     needed = [seen.answers for seen in charge.observations]
@@ -84,12 +84,12 @@ def _open_case(store: Store, log: Log, releases: Sequence[Release], case: str) -
     keys, parts = {}, {}
     for release in releases:
         terms = release.terms
-        if terms.opens_in_part:
+        if terms.discloses_single_rows:
             parts[terms.name] = _open_parts(log, doubts, release, finding)
         else:
             keys[terms.name] = store.release_key(terms.name, terms.base, terms.key_label)
-            if not log.all(records.Opened, release=terms.name):
-                log.append(records.Opened(terms.name, case))
+            if not log.all(records.KeyDisclosed, release=terms.name):
+                log.append(records.KeyDisclosed(terms.name, case))
     start, texts = _log_for_judge(log, finding, whole=bool(keys))
     receipts = (_receipt(log, entry.release, entry.name) for entry in finding.accused)
     return Dossier(
@@ -107,7 +107,7 @@ def _open_case(store: Store, log: Log, releases: Sequence[Release], case: str) -
 def _open_parts(log: Log, doubts: Doubts, release: Release, finding: Finding) -> OpenedParts:
     names = [entry.name for entry in finding.accused if entry.release == release.name]
     slots = {log.recipient(name).slot for name in names}
-    for notes in log.all(records.Annotated, case=finding.case):
+    for notes in log.all(records.CaseNotes, case=finding.case):
         slots.update(notes.helping_slots.get(release.name, ()))
     rows = [release.disclose_row(slot) for slot in sorted(slots)]
     ids = [row.commitment() for row in rows]

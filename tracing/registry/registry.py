@@ -313,7 +313,7 @@ class Registry:
     ) -> Finding:
         """Charge `budget`, the chance of naming any innocent, and score every release that fits.
 
-        By default that is 1e-6, or less once half of the total is spent.
+        By default that is 1e-6, or less as what is left of the total runs low.
         The same question again returns the stored case, free.
         """
         from tracing.registry.investigation import investigate
@@ -344,7 +344,7 @@ class Registry:
         from tracing.registry.disclosure import releases_to_open
 
         opened = releases_to_open(self._store, self.releases(), case)
-        return [release.name for release in opened if not release.terms.opens_in_part]
+        return [release.name for release in opened if not release.terms.discloses_single_rows]
 
     def report(self, case: str | Finding) -> str:
         """One self-contained HTML page on a case, or on a finding as `trace` returned it."""

@@ -20,7 +20,7 @@ class FeatureRecipe(Recipe):
     kind, trains = "feature", True
 
     def objections(self) -> Iterator[str]:
-        unmarked = self.setup.unmarked
+        unmarked = self.setup.base_outputs
         live = (unmarked.features.std(axis=0) > 0).sum()
         if self.setup.model.head is None:
             yield "needs outputs that come from a final torch.nn.Linear"

@@ -74,7 +74,7 @@ class FunctionRecipe(Recipe):
         self, changes: Changes, trials: Sequence[Outputs], imitations: Sequence[Array]
     ) -> float:
         """The most that keeps every trial within the cost. `imitations` are students' logits."""
-        logits, max_cost = self.setup.unmarked.logits, self.setup.request.max_cost
+        logits, max_cost = self.setup.base_outputs.logits, self.setup.request.max_cost
         rows = Code(linear_scheme(changes.length), TRIAL_KEY).rows(range(len(trials)))
         # What the earlier carriers add to the logits, and what this one adds at a strength of 1.
         moves = [

@@ -38,7 +38,7 @@ class Setup:
     base: Model
     training: Examples
     held_out: Examples
-    unmarked: Outputs  # on the held-out inputs
+    base_outputs: Outputs  # on the held-out inputs
 
 
 @dataclass(frozen=True, repr=False)

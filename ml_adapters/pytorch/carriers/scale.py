@@ -36,7 +36,7 @@ class ScaleRecipe(Recipe):
     @staticmethod
     def mark_loss(bench: Workbench, carrier: scale.ScaleCarrier, row: Row) -> MarkLoss:
         layers: list[Tensor] = [bench.module.get_parameter(name) for name in carrier.settings.names]
-        base, signs = bench.tensor(carrier.scales), bench.tensor(2.0 * row - 1)
+        base, signs = bench.tensor(carrier.base_scales), bench.tensor(2.0 * row - 1)
         directions = bench.tensor(carrier.directions / carrier.units)
 
         def loss(*_: Tensor) -> Tensor:

@@ -162,7 +162,7 @@ def test_an_unfit_module_is_refused_with_every_reason_before_any_training(tmp_pa
         ({"max_cost": float("nan")}, "between 0 and 1"),
         ({"carriers": ["fnuction"]}, "one or more of"),
         ({"carriers": ["scale", "scale-hinge"]}, "one form only"),
-        ({"carriers": ["function", "trigger"]}, "stack it on spread or scale"),
+        ({"carriers": ["function", "trigger"]}, "combine it with spread or scale"),
         ({"students": -1}, "whole number"),
         ({"inputs": blobs.OPERATOR[:100]}, "at least 512"),
         ({"inputs": blobs.OPERATOR[:, :5]}, r"fails on a batch of shape \(4, 5\)"),

@@ -38,6 +38,21 @@ def test_keyed_directions_are_orthonormal_and_follow_the_spec():
     np.testing.assert_allclose(directions @ directions.T, np.eye(4), atol=1e-12)
 
 
+def test_another_model_is_unrelated_although_its_scales_are_much_the_same():
+    def model(seed):
+        rng = np.random.default_rng(seed)
+        scales = rng.normal(1, 0.02, 300).astype(np.float32)
+        return {"scales": scales, "weight": rng.standard_normal((300, 64), np.float32)}
+
+    base = model(0)
+    fitted = scale.fit(base, 128, ["scales"], strength=8)
+    carrier = scale.ScaleCarrier(Context(base, KEY, 128, fitted))
+    copy = dict(carrier.embed(base, ROW).model)
+    assert carrier.read(copy).related
+    assert carrier.read({"scales": copy["scales"]}).related
+    assert not carrier.read(model(1)).related
+
+
 def test_scales_move_by_their_strength_and_read_with_a_layer_reset_and_channels_pruned():
     rng = np.random.default_rng(0)
     sizes = {"a": (300, 1.0), "b": (200, 0.2), "c": (40, 0.3)}
