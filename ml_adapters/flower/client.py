@@ -1,13 +1,15 @@
-"""The node's side: log in, sign receipts, and keep the final model.
+"""The node's side: log in, sign receipts, keep the final model, and refuse unmarked ones.
 
 Flower runs each message in a new process, so nothing is imported or loaded before it is needed.
 """
 
+from logging import ERROR
 from pathlib import Path
 
-from flwr.app import ConfigRecord, Context, Message, RecordDict
+from flwr.app import ConfigRecord, Context, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable
+from flwr.common.logger import log
 
 import tracing
 import zkcred
@@ -25,8 +27,14 @@ _SETTINGS = {
 def credential_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
     """Answer the server's login and hand-out, and sign for a model when it asks."""
     fields = protocol.take_fields(message)
+    stamped = message.content.pop(protocol.STAMP, None) is not None
     if not fields:
+        if not stamped:
+            _require_no_model(message)
         return call_next(message, context)
+    if message.metadata.message_type == protocol.REFUSAL:
+        log(ERROR, "zkcred: the server refused this node: %r", fields["reason"])
+        return Message(RecordDict(), reply_to=message)
     key = zkcred.SecretKey.load(_path(context, "zkcred-key"))
     if message.metadata.message_type == protocol.LOGIN:
         answer = _log_in(key, fields["challenge"], context)
@@ -53,6 +61,17 @@ class TracedClientApp(ClientApp):
 
     def __call__(self, message: Message, context: Context) -> Message:
         return credential_mod(message, context, super().__call__)
+
+
+def _require_no_model(message: Message) -> None:
+    """A server that does not mark may still ask questions that need no model."""
+    kind = message.metadata.message_type
+    works_on_a_model = kind.partition(".")[0] in (MessageType.TRAIN, MessageType.EVALUATE)
+    if works_on_a_model or message.content.array_records:
+        raise MalformedInput(
+            f"the server did not mark its {kind!r} message, so this node refuses it; run the "
+            "server's strategy under Traced, with a zkcred no older than this node's"
+        )
 
 
 def _log_in(key: zkcred.SecretKey, challenge: object, context: Context) -> bytes:

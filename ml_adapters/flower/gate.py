@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from logging import INFO, WARNING
 from typing import Any, TypeAlias
 
-from flwr.app import ConfigRecord, Error, Message, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MessageType, RecordDict
 from flwr.app.message import make_message
 from flwr.common.constant import ErrorCode
 from flwr.common.logger import log
@@ -14,6 +14,7 @@ from flwr.supercore.run import Run
 
 import tracing
 import zkcred
+from ml_adapters.bases import BaseDetector
 from ml_adapters.flower import protocol
 from ml_adapters.flower.sessions import Sessions, answer
 from zkcred.arrays import Model
@@ -27,7 +28,7 @@ class Copy:
     recorded: bool = True  # whether the registry knows it, and so can file a receipt for it
 
 
-Marker: TypeAlias = Callable[[str, Model], Copy | None]
+Marker: TypeAlias = Callable[[str, Model], Copy]
 
 
 @dataclass(frozen=True)
@@ -40,16 +41,26 @@ class _Sent:
 
 
 class Gate(Grid):
-    """`mark(client, model)` gives what to send in place of a model, or None to send nothing.
+    """`mark(client, model)` gives what to send in place of a model.
 
-    ArrayRecords under the keys in `unmarked` are no models, and pass as they are.
+    `admit(client)` raises for a client that may get none. ArrayRecords under the keys in `unmarked`
+    are no models. They pass as they are, like all other records, unless they resemble a base.
     """
 
     def __init__(
-        self, grid: Grid, registry: tracing.Registry, mark: Marker, unmarked: Collection[str] = ()
+        self,
+        grid: Grid,
+        registry: tracing.Registry,
+        mark: Marker,
+        admit: Callable[[str], None] | None = None,
+        unmarked: Collection[str] = (),
     ) -> None:
         self.grid, self._registry, self._mark, self._unmarked = grid, registry, mark, unmarked
+        self._admit = admit
         self._sessions = Sessions(registry, grid)
+        self.bases = BaseDetector()
+        self._asked_to_train = self._trained = False
+        self._failure = "no node answered"  # why the last training reply was of no use
         self._awaited: dict[int, list[_Sent]] = {}
         self._signed: set[int] = set()
         self.clients: dict[int, str] = {}  # who each node was when it was last sent something
@@ -97,12 +108,25 @@ class Gate(Grid):
             self._forget(message)
         return restored
 
-    def hand_out(self, copy_for: Callable[[str], Copy | None], timeout: float) -> None:
+    def leave_out(self, node: int, reason: object) -> None:
+        """Report a reply that cannot be used."""
+        self._failure = str(reason)
+        self._sessions.refuse(node, f"its reply is left out: {reason}")
+
+    def require_training(self, folded: bool = True) -> None:
+        """Raise if nodes were asked to train in vain. `folded` is False if the caller knows so."""
+        if self._asked_to_train and not (self._trained and folded):
+            raise MalformedInput(
+                "no training reply could be used, so nothing is released or handed out; "
+                f"mend this and run again: {self._failure}"
+            )
+
+    def hand_out(self, copy_for: Callable[[str], Copy], timeout: float) -> None:
         """Send every node its final copy, to keep and to sign for."""
         messages = []
         for node, client in self._sessions.admit().items():
-            if copy := copy_for(client):
-                message = Message(RecordDict(), node, protocol.HAND_OUT)
+            if self._admits(node, client):
+                message, copy = Message(RecordDict(), node, protocol.HAND_OUT), copy_for(client)
                 messages.append(self._pack(message, client, "model", copy, sign=True))
                 self.clients[node] = client
         replies = self.incoming(self.grid.send_and_receive(messages, timeout=timeout), messages)
@@ -118,31 +142,56 @@ class Gate(Grid):
         messages = list(messages)
         admitted = self._sessions.admit() if messages else {}
         self.clients |= admitted
+        # Flower's strategies share one content among all of their messages.
+        contents = {id(message.content): message.content for message in messages}
+        keys = {identity: self._screen(content) for identity, content in contents.items()}
         for message in messages:
-            node = message.metadata.dst_node_id
-            keys = [key for key in message.content.array_records if key not in self._unmarked]
-            if len(keys) > 1:
-                raise MalformedInput(
-                    f"a message holds the ArrayRecords {keys}, and only one can be the model; "
-                    "name the others in unmarked="
-                )
+            node, key = message.metadata.dst_node_id, keys[id(message.content)]
+            self._asked_to_train |= _is_training(message)
             if node not in admitted:
                 log(WARNING, "zkcred: node %d is not logged in, so it is sent nothing", node)
                 yield None
-            elif not keys:
-                self._awaited.setdefault(node, []).append(_Sent(message, admitted[node]))
-                yield message
+            elif key is None:
+                stamped = make_message(message.metadata, _stamped(message.content))
+                self._awaited.setdefault(node, []).append(_Sent(stamped, admitted[node]))
+                yield stamped
+            elif self._admits(node, admitted[node]):
+                model = protocol.to_model(message.content.array_records[key])
+                copy = self._mark(admitted[node], model)
+                sign = copy.recorded and node not in self._signed
+                yield self._pack(message, admitted[node], key, copy, sign)
             else:
-                model = protocol.to_model(message.content.array_records[keys[0]])
-                if copy := self._mark(admitted[node], model):
-                    sign = copy.recorded and node not in self._signed
-                    yield self._pack(message, admitted[node], keys[0], copy, sign)
-                else:
-                    yield None
+                yield None
+
+    def _screen(self, content: RecordDict) -> str | None:
+        """The key of the model, if there is one. No other record may hold a base."""
+        keys = [key for key in content.array_records if key not in self._unmarked]
+        if len(keys) > 1:
+            raise MalformedInput(
+                f"a message holds the ArrayRecords {keys}, and only one can be the model; "
+                "name the others in unmarked="
+            )
+        for key in keys:
+            self.bases.remember(protocol.to_model(content.array_records[key]))
+        for key, record in content.items():
+            if key not in keys:
+                values = protocol.to_values(record) if isinstance(record, ArrayRecord) else record
+                self.bases.require_absent(values, f"the record {key!r}")
+        return keys[0] if keys else None
+
+    def _admits(self, node: int, client: str) -> bool:
+        try:
+            if self._admit:
+                self._admit(client)
+        except MalformedInput as error:
+            self._sessions.refuse(node, error)
+            return False
+        return True
 
     def _pack(self, message: Message, client: str, key: str, copy: Copy, sign: bool) -> Message:
         """A new message, since Flower's strategies share one content among all of theirs."""
-        content = RecordDict({**message.content, key: protocol.to_record(copy.model)})
+        content = _stamped(message.content)
+        content[key] = protocol.to_record(copy.model)
         if sign:
             content[protocol.RECORD] = ConfigRecord({"record": key, "head": self._registry.head()})
         packed = make_message(message.metadata, content)
@@ -162,6 +211,8 @@ class Gate(Grid):
         if sent:
             self._forget(sent.message)
         if reply.has_error():
+            if _is_training(reply):
+                self._failure = f"node {node} failed with {reply.error.reason!r}"
             return reply
         try:
             if sent is None:
@@ -175,8 +226,9 @@ class Gate(Grid):
                 if sent.restore and key not in self._unmarked and sent.tensors & record.keys():
                     reply.content[key] = protocol.to_record(sent.restore(protocol.to_model(record)))
         except ZkcredError as error:
-            log(WARNING, "zkcred: the reply of node %d is left out: %s", node, error)
+            self.leave_out(node, error)
             return make_message(reply.metadata, error=Error(ErrorCode.UNKNOWN, f"zkcred: {error}"))
+        self._trained |= _is_training(sent.message)
         return reply
 
     def _file_receipt(self, node: int, reply: Message, digest: bytes) -> None:
@@ -189,3 +241,12 @@ class Gate(Grid):
             self._sessions.expel(node, error)
             raise
         self._signed.add(node)
+
+
+def _is_training(message: Message) -> bool:
+    return message.metadata.message_type.partition(".")[0] == MessageType.TRAIN
+
+
+def _stamped(content: RecordDict) -> RecordDict:
+    """A new content, with the record by which a node knows that the server marks."""
+    return RecordDict({**content, protocol.STAMP: ConfigRecord()})

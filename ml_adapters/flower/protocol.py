@@ -4,13 +4,18 @@ from collections.abc import Mapping
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, Message
+from flwr.common.constant import SType
 
 from zkcred.arrays import LazyModel, Model
 from zkcred.errors import MalformedInput
 
 RECORD = "zkcred"  # the key of our ConfigRecord, which the app never sees
+# The key of an empty ConfigRecord on all that passed the gate. It is a record of its own, since a
+# node of an earlier version reads anything in RECORD as a request to sign.
+STAMP = "zkcred-stamp"
 LOGIN = "query.zkcred_login"
 HAND_OUT = "query.zkcred_model"
+REFUSAL = "query.zkcred_refusal"
 
 
 def channel(run_id: int, node_id: int) -> bytes:
@@ -33,6 +38,13 @@ def to_model(record: ArrayRecord) -> Model:
             raise MalformedInput(f"{name!r} is not a NumPy array: {error}") from error
 
     return LazyModel(record, fetch)
+
+
+def to_values(record: ArrayRecord) -> list[np.ndarray | bytes]:
+    """What a record that is no model holds. An app may serialise such arrays in its own way."""
+    return [
+        array.numpy() if array.stype == SType.NUMPY else array.data for array in record.values()
+    ]
 
 
 def to_record(model: Model) -> ArrayRecord:

@@ -1,7 +1,8 @@
 """`Traced`: any Flower strategy, with logins, marked rounds and a certified hand-out."""
 
+import inspect
 from collections.abc import Callable, Collection, Iterable
-from logging import INFO, WARNING
+from logging import INFO
 from pathlib import Path
 from typing import Any, cast
 
@@ -76,9 +77,10 @@ class Traced(Strategy):
     def hand_out(self, grid: Grid, arrays: ArrayRecord, timeout: float = 3600) -> None:
         """Release `arrays`, and send every node its certified copy. `start` does so by itself."""
         gate, federation = self._join(grid, arrays)
+        gate.require_training()
         federation.advance(protocol.to_model(arrays))
         release = federation.finish()
-        gate.hand_out(lambda who: Copy(release.issue(who)) if self._admits(who) else None, timeout)
+        gate.hand_out(lambda who: Copy(release.issue(who)), timeout)
 
     # Only a loop of the user's own comes through these four.
 
@@ -117,28 +119,39 @@ class Traced(Strategy):
         return self._gate.incoming(replies, self._asked)
 
     def _join(self, grid: Grid, arrays: ArrayRecord) -> tuple[Gate, Federation]:
+        self._require_outermost()
         if self._gate is None or self.federation is None:
             name = self._name or f"flower-{grid.run.run_id}"
             self.federation = Federation.resume(
                 self.registry, protocol.to_model(arrays), name=name, **self._options
             )
             log(INFO, "zkcred: %s begins at its round %d", name, self.federation.round)
-            self._gate = Gate(grid, self.registry, self._mark, self._unmarked)
+            self._gate = Gate(
+                grid, self.registry, self._mark, self.federation.admit, self._unmarked
+            )
+            self._gate.bases.remember(self.federation.base)
+        self._gate.bases.remember(protocol.to_model(arrays))
         return self._gate, self.federation
 
-    def _mark(self, client: str, model: Model) -> Copy | None:
-        if not self._admits(client):
-            return None
+    def _require_outermost(self) -> None:
+        """A wrapper's `start` bypasses ours, and with it the release and the hand-out.
+
+        It calls the same methods as a loop of the user's own, so only the stack tells them apart.
+        """
+        frame = inspect.currentframe()
+        while frame is not None:
+            caller = frame.f_locals.get("self")
+            if isinstance(caller, Strategy) and caller is not self:
+                wrapper = type(caller).__name__
+                raise MalformedInput(
+                    f"{wrapper} wraps Traced, so the run would end with no release; "
+                    f"put Traced outermost, as in Traced({wrapper}(...), registry)"
+                )
+            frame = frame.f_back
+
+    def _mark(self, client: str, model: Model) -> Copy:
         copy, delivery = cast(Federation, self.federation).relay(client, model)
         return Copy(copy, delivery.restore)
-
-    def _admits(self, client: str) -> bool:
-        try:
-            cast(Federation, self.federation).admit(client)
-        except MalformedInput as error:
-            log(WARNING, "zkcred: %s", error)
-            return False
-        return True
 
 
 def private_registry(registry: Registry | PathLike) -> Registry:

@@ -1,11 +1,9 @@
 """TraMark as a Flower strategy: FedAvg's sampling and metrics, with masked aggregation."""
 
 from collections.abc import Iterable
-from logging import WARNING
 from typing import TYPE_CHECKING, Any, cast
 
 from flwr.app import ArrayRecord, Message, MetricRecord
-from flwr.common.logger import log
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result
 
@@ -48,6 +46,7 @@ class TraMarkStrategy(FedAvg):
         )
         arrays = protocol.to_record(server.base)
         result = super().start(gate, arrays, num_rounds, timeout, *args, **options)
+        gate.require_training(folded=bool(result.arrays))
         recorded = server.finish() is not None
         gate.hand_out(lambda client: Copy(server.dispatch(client), recorded=recorded), timeout)
         return result
@@ -60,16 +59,16 @@ class TraMarkStrategy(FedAvg):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        clients = cast(Gate, self._gate).clients
+        gate = cast(Gate, self._gate)
         models, weights, contents = {}, {}, []
         for reply in self._check_and_log_replies(replies, is_train=True)[0]:
-            client = clients[reply.metadata.src_node_id]
+            client = gate.clients[reply.metadata.src_node_id]
             [arrays] = reply.content.array_records.values()
             [metrics] = reply.content.metric_records.values()
             try:
                 models[client] = conformed(protocol.to_model(arrays), self.server.base)
             except MalformedInput as error:
-                log(WARNING, "zkcred: the reply of %r is left out: %s", client, error)
+                gate.leave_out(reply.metadata.src_node_id, error)
                 continue
             weights[client] = cast(float, metrics[self.weighted_by_key])
             contents.append(reply.content)

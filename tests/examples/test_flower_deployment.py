@@ -62,6 +62,7 @@ def test_a_real_deployment_marks_every_message_refuses_strangers_and_traces_a_no
     assert float(accuracy[1]) > 0.9
     assert "is refused: its key is not enrolled" in log
     assert "is refused: the login answers no open challenge on this channel" in log
+    assert "the server refused this node" in (home / "impostor.log").read_text()
 
     seen = sorted([*path.stem.split("-"), path] for path in (home / "seen").iterdir())
     course = ["train", "evaluate", "train", "evaluate", "query.zkcred_model"]

@@ -1,9 +1,12 @@
 """The filters inside NVFlare's own ServerRunner and controllers. Only the engine is a stand-in."""
 
 import json
+import pickle
 import threading
 import time
+from argparse import Namespace
 from contextlib import contextmanager
+from copy import deepcopy
 from unittest import mock
 
 import numpy as np
@@ -11,21 +14,28 @@ import pytest
 import torch
 from nvflare.apis.client import Client
 from nvflare.apis.dxo import DXO, DataKind, from_shareable
+from nvflare.apis.event_type import EventType
+from nvflare.apis.filter import Filter
 from nvflare.apis.fl_constant import FilterKey, FLContextKey, ReturnCode
 from nvflare.apis.fl_context import FLContextManager
 from nvflare.apis.impl.wf_comm_server import WFCommServer
 from nvflare.apis.server_engine_spec import ServerEngineSpec
-from nvflare.apis.shareable import ReservedHeaderKey, Shareable
+from nvflare.apis.shareable import ReservedHeaderKey, Shareable, make_copy
 from nvflare.app_common.abstract.fl_model import FLModel
+from nvflare.app_common.abstract.model_locator import ModelLocator
+from nvflare.app_common.decomposers import numpy_decomposers
 from nvflare.app_common.workflows.fedavg import FedAvg
+from nvflare.app_common.workflows.global_model_eval import GlobalModelEval
 from nvflare.app_common.workflows.model_controller import ModelController
 from nvflare.job_config.api import FedJob
 from nvflare.job_config.defs import FilterType
-from nvflare.private.fed.server.server_json_config import WorkFlow
+from nvflare.private.event import fire_event
+from nvflare.private.fed.server.server_json_config import ServerJsonConfigurator, WorkFlow
 from nvflare.private.fed.server.server_runner import ServerRunner, ServerRunnerConfig
 
 import zkcred
 from ml_adapters.nvflare import MarkFilter, UnmarkFilter
+from tests.ml_adapters.traffic import tensors_in
 from tests.registries import names, seeded_registry, small_model
 from zkcred.errors import MalformedInput
 
@@ -52,7 +62,9 @@ class Script(ModelController):
 
 
 class Server:
-    def __init__(self, registry, controller):
+    """`filters` gives each task's outgoing filters, in place of the usual ones."""
+
+    def __init__(self, registry, controllers, filters=None):
         self.engine = mock.Mock(spec=ServerEngineSpec)
         self.contexts = FLContextManager(self.engine, "server", "job")
         self.engine.new_context = self.contexts.new_context
@@ -60,18 +72,30 @@ class Server:
         self.engine.validate_targets = lambda sites: ([Client(site, site) for site in sites], [])
         self.engine.get_cell = lambda: None
         self.engine.get_component.return_value = None
-        controller.set_communicator(WFCommServer())
+        for controller in controllers:
+            controller.set_communicator(WFCommServer())
         path, out, back = str(registry.path), FilterKey.OUT, FilterKey.IN
+        filters = filters or {"train": [MarkFilter(path)], "keep": [MarkFilter(path, final=True)]}
         config = ServerRunnerConfig(
             60,
             0.01,
-            [WorkFlow("workflow", controller)],
-            {f"train/{out}": [MarkFilter(path)], f"keep/{out}": [MarkFilter(path, final=True)]},
-            {f"{task}/{back}": [UnmarkFilter()] for task in ("train", "submit")},
+            [WorkFlow(str(index), each) for index, each in enumerate(controllers)],
+            {f"{task}/{out}": chain for task, chain in filters.items()},
+            {f"train/{back}": [UnmarkFilter()]},
         )
         self.runner = ServerRunner(config, "job", self.engine)
         self.runner.status = "started"
         self.context("").set_prop(FLContextKey.RUNNER, self.runner, private=True, sticky=True)
+        self.handlers = [self.runner, *(each for chain in filters.values() for each in chain)]
+        self.engine.fire_event = self.fire_event
+        workspace = self.engine.get_workspace.return_value
+        workspace.get_run_dir.return_value = str(registry.path.parent / "run")
+        self.traffic, self.errors = [], []  # all that sites were sent, and why the job was stopped
+
+    def fire_event(self, event, context):
+        if event == EventType.FATAL_SYSTEM_ERROR:
+            self.errors.append(context.get_prop(FLContextKey.EVENT_DATA))
+        fire_event(event, self.handlers, context)
 
     def context(self, claimed_name):
         context = self.contexts.new_context()
@@ -79,13 +103,22 @@ class Server:
         return context
 
     def task(self, site, claimed_name=None):
+        """The site's next task, or None once the job was stopped."""
         for _ in range(6000):
             context = self.context(claimed_name or site)
             _, task_id, data = self.runner.process_task_request(Client(site, site), context)
+            self.traffic.append(pickle.dumps([data, context.get_all_public_props()]))
             if task_id:
                 return data
+            if self.errors:
+                return None
             time.sleep(0.01)
         pytest.fail("no task came")
+
+    def train(self, site):
+        task = self.task(site)
+        copy = from_shareable(task).data
+        self.submit(site, task, {name: copy[name] + step(site)[name] for name in copy})
 
     def submit(self, site, task, data, kind=DataKind.WEIGHTS):
         result = DXO(kind, data).to_shareable()
@@ -99,8 +132,8 @@ class Server:
 
 
 @contextmanager
-def serving(registry, controller):
-    server = Server(registry, controller)
+def serving(registry, *controllers, filters=None):
+    server = Server(registry, controllers, filters)
     thread = threading.Thread(target=server.runner._execute_run)
     thread.start()
     try:
@@ -152,6 +185,8 @@ def test_a_revoked_site_gets_no_model_and_the_others_carry_on(registry):
         refusal = server.task("site-1")
         assert set(refusal) == {ReservedHeaderKey.HEADERS}
         assert refusal.get_return_code() == ReturnCode.TASK_DATA_FILTER_ERROR
+        with pytest.raises(ValueError, match=r"refused this site.*revoked"):
+            from_shareable(refusal)  # as an executor does; NVFlare logs the error at the site
         server.submit("site-1", refusal, step("site-1"), DataKind.WEIGHT_DIFF)
         for site in SITES[1:]:
             task = server.task(site)
@@ -177,11 +212,147 @@ def test_tensors_stay_tensors_and_the_final_task_is_certified(registry):
 
 
 def test_a_sites_own_model_is_blocked_since_it_would_carry_its_mark_to_others(registry):
-    script = Script(("submit", {}))
+    script = Script(("train", small_model()), ("submit", {}))
     with serving(registry, script) as server:
         for site in SITES:
+            server.train(site)
+        for site in SITES:
             server.submit(site, server.task(site), small_model())
-    assert script.results == []
+    assert len(script.results) == 3  # of the training
+
+
+def training_then_validation():
+    """NVFlare's FedAvg and GlobalModelEval, and a list that gets each round's base."""
+    bases = [small_model()]
+    training = FedAvg(num_clients=3, num_rounds=2, model=small_model(), task_check_period=0.01)
+    training.save_model = lambda model: bases.append(deepcopy(model.params))
+    locator = mock.Mock(spec=ModelLocator)
+    locator.get_model_names.return_value = ["best"]
+    locator.locate_model = lambda *_: DXO(DataKind.WEIGHTS, bases[-1])
+    return training, GlobalModelEval(0.01, model_locator_id="locator"), locator, bases
+
+
+@pytest.mark.parametrize("tasks", [["train"], ["train", "validate"]])
+def test_validation_is_marked_or_refused_and_no_traffic_holds_any_base(registry, tasks):
+    numpy_decomposers.register()  # GlobalModelEval keeps its models in files
+    training, validation, locator, bases = training_then_validation()
+    filters = dict.fromkeys(tasks, (MarkFilter(str(registry.path)),))
+    with serving(registry, training, validation, filters=filters) as server:
+        server.engine.get_component = {"locator": locator}.get
+        for site in 2 * SITES:
+            server.train(site)
+        for site in SITES:
+            task = server.task(site)
+            if "validate" in tasks:
+                copy = from_shareable(task).data
+                assert names(registry.trace(copy).leads) == [site]
+                assert tensors_in(server.traffic, copy)  # so the search can find a tensor
+                server.submit(site, task, {"accuracy": 1.0}, DataKind.METRICS)
+            else:
+                assert task is None
+                assert "the task 'validate' has no MarkFilter" in server.errors[0]
+    assert bool(server.errors) == ("validate" not in tasks)
+    assert [tensors_in(server.traffic, base) for base in bases] == [[], [], []]
+
+
+class Editing(Filter):
+    """Another filter, which calls `edit(dxo, context)` on its own copy of the task's DXO."""
+
+    def __init__(self, edit):
+        super().__init__()
+        self.edit = edit
+
+    def process(self, shareable, fl_ctx):
+        dxo = deepcopy(from_shareable(shareable))
+        self.edit(dxo, fl_ctx)
+        return dxo.update_shareable(make_copy(shareable))
+
+
+def into_meta(dxo, context):
+    dxo.meta["prev"] = small_model()
+
+
+def into_data(dxo, context):
+    dxo.data.update(small_model())
+
+
+def under_other_names(dxo, context):
+    dxo.data.update({f"prev.{name}": array for name, array in small_model().items()})
+
+
+def into_context(dxo, context):
+    context.set_prop("prev", small_model(), private=False, sticky=False)
+
+
+@pytest.mark.parametrize(
+    ("chain", "cause"),
+    [
+        (lambda mark: [Editing(into_meta), mark], "holds the unmarked tensor"),
+        (lambda mark: [mark, Editing(into_meta)], "holds the unmarked tensor"),
+        (lambda mark: [mark, Editing(into_data)], "holds the unmarked tensor"),
+        (lambda mark: [mark, Editing(under_other_names)], "holds the unmarked tensor"),
+        (lambda mark: [mark, Editing(into_context)], "holds the unmarked tensor"),
+        (lambda mark: [mark, mark], "two MarkFilters"),
+    ],
+)
+def test_no_order_of_filters_sends_the_base(registry, chain, cause):
+    filters = {"train": chain(MarkFilter(str(registry.path)))}
+    with serving(registry, Script(("train", small_model())), filters=filters) as server:
+        assert server.task("site-1") is None
+    assert cause in server.errors[0]
+
+
+def test_a_later_filter_may_round_the_copy(registry):
+    def halve(dxo, context):
+        dxo.data = {name: array.astype(np.float16) for name, array in dxo.data.items()}
+
+    filters = {"train": [MarkFilter(str(registry.path)), Editing(halve)]}
+    with serving(registry, Script(("train", small_model())), filters=filters) as server:
+        for site in SITES:
+            server.train(site)
+    assert server.errors == []
+
+
+def test_a_task_that_ends_while_it_is_filtered_does_not_stop_the_job(registry):
+    server = Server(registry, [])
+    context, mark = server.context("site-1"), MarkFilter(str(registry.path))
+    context.set_prop(FLContextKey.TASK_NAME, "train", private=True, sticky=False)
+    mark.handle_event(EventType.BEFORE_TASK_DATA_FILTER, context)
+    with pytest.raises(MalformedInput, match="no running workflow"):
+        mark.process(DXO(DataKind.WEIGHTS, small_model()).to_shareable(), context)
+    assert server.errors == []
+
+
+def test_a_filter_that_names_no_real_task_stops_the_first_one(registry):
+    filters = {"*": [MarkFilter(str(registry.path))]}  # the job API's default, which matches none
+    with serving(registry, Script(("train", small_model())), filters=filters) as server:
+        assert server.task("site-1") is None
+    assert "the task 'train' has no MarkFilter" in server.errors[0]
+
+
+def test_a_task_that_is_declared_no_model_is_sent_unless_it_holds_a_base(registry):
+    script = Script(("train", small_model()), ("stats", small_model(1)), ("stats", small_model()))
+    filters = {"train": [MarkFilter(str(registry.path), unmarked=["stats"])]}
+    with serving(registry, script, filters=filters) as server:
+        for site in SITES:
+            server.train(site)
+        for site in SITES:
+            task = server.task(site)
+            assert zkcred.digest(from_shareable(task).data) == zkcred.digest(small_model(1))
+            server.submit(site, task, {"count": 1}, DataKind.METRICS)
+        assert server.task("site-1") is None
+    assert "task 'stats' holds the unmarked tensor" in server.errors[0]
+
+
+@pytest.mark.parametrize("tasks", [["train"], ["train", "keep"]])
+def test_a_job_without_one_usable_reply_fails_and_releases_nothing(registry, tasks):
+    with serving(registry, Script(*((task, small_model()) for task in tasks))) as server:
+        for site in SITES:
+            server.submit(site, server.task(site), {"scales": np.ones(3)})
+        assert server.task("site-1") is None
+    assert "nothing is released" in server.errors[0]
+    assert "'scales'" in server.errors[0]
+    assert [release.name for release in registry.releases()] == ["nvflare-job-rounds"]
 
 
 @pytest.mark.parametrize(
@@ -194,18 +365,35 @@ def test_a_sites_own_model_is_blocked_since_it_would_carry_its_mark_to_others(re
     ],
 )
 def test_a_payload_that_cannot_be_marked_is_not_sent(registry, shareable):
-    with pytest.raises(MalformedInput, match="not sent"):
-        MarkFilter(str(registry.path)).process(shareable, FLContextManager().new_context())
+    with pytest.raises(MalformedInput, match="only a DXO of WEIGHTS"):
+        MarkFilter(str(registry.path)).process(shareable, Server(registry, []).context("site-1"))
 
 
-def test_the_job_api_writes_the_filters_arguments(tmp_path):
+def test_a_filter_that_gets_no_events_sends_nothing(registry):
+    shareable = DXO(DataKind.WEIGHTS, small_model()).to_shareable()
+    with pytest.raises(MalformedInput, match="gets no events"):
+        MarkFilter(str(registry.path)).process(shareable, Server(registry, []).context("site-1"))
+
+
+def test_an_exported_job_keeps_the_filters_arguments_and_sends_it_events(tmp_path):
     job = FedJob("job")
     job.to_server(FedAvg(num_clients=3, num_rounds=2))
-    mark = MarkFilter("/srv/registry", name="v1", colluders=4)
+    mark = MarkFilter("/srv/registry", name="v1", colluders=4, unmarked=["stats"])
     job.to_server(mark, filter_type=FilterType.TASK_DATA, tasks=["train"])
     job.to_server(UnmarkFilter(), filter_type=FilterType.TASK_RESULT, tasks=["train"])
     job.export_job(str(tmp_path))
     [path] = tmp_path.rglob("config_fed_server.json")
     [written] = json.loads(path.read_text())["task_data_filters"][0]["filters"]
     assert written["path"] == "ml_adapters.nvflare.MarkFilter"
-    assert written["args"] == {"registry": "/srv/registry", "name": "v1", "colluders": 4}
+    assert written["args"] == {
+        "registry": "/srv/registry",
+        "name": "v1",
+        "colluders": 4,
+        "unmarked": ["stats"],
+    }
+    arguments = Namespace(job_id="job", workspace=str(tmp_path))
+    workspace = mock.Mock(get_app_custom_dir=lambda job_id: str(tmp_path))
+    configurator = ServerJsonConfigurator(workspace, str(path), arguments, str(path.parent))
+    with mock.patch("nvflare.private.fed.server.server_json_config.ConfigService"):
+        configurator.configure()
+    assert MarkFilter in map(type, configurator.runner_config.handlers)

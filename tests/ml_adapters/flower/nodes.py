@@ -23,6 +23,7 @@ class Node:
     app: object
     id: int
     models: list = field(default_factory=list)  # (message type, arrays) of all that reached it
+    traffic: list = field(default_factory=list)  # every message, as bytes on the wire
 
 
 class Lab(Grid):
@@ -71,6 +72,7 @@ class Lab(Grid):
 
     def _deliver(self, message):
         node = self.nodes[message.metadata.dst_node_id]
+        node.traffic.append(message_to_proto(message).SerializeToString())
         for record in message.content.array_records.values():
             node.models.append((message.metadata.message_type, dict(to_model(record))))
         try:

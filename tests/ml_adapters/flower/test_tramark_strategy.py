@@ -47,17 +47,36 @@ def train(message, context):
     return Message(content, reply_to=message)
 
 
+def new_triggers():
+    random = np.random.default_rng(0)
+    centres = {client: 2 * random.normal(size=32) * (np.arange(32) > 2) for client in CLIENTS}
+    return {
+        client: (centre + random.normal(0, 0.2, (20, 32))).astype(np.float32)
+        for client, centre in centres.items()
+    }
+
+
+def test_a_run_without_one_usable_reply_hands_out_nothing(tmp_path):
+    def renaming(message, context):
+        reply = app(message, context)
+        if "arrays" in reply.content:
+            reply.content["arrays"] = ArrayRecord([np.ones(3)])
+        return reply
+
+    lab = Lab(tmp_path, seeded_registry(tmp_path / "registry"))
+    nodes = [lab.join(client, renaming) for client in CLIENTS]
+    server = TraMark(network(), ClassTriggers(new_triggers()), warm_up=2, region=0.1)
+    with pytest.raises(MalformedInput, match=r"nothing is released.*tensor '0'"):
+        TraMarkStrategy(server, lab.registry, fraction_evaluate=0).start(lab, num_rounds=1)
+    assert {kind for node in nodes for kind, _ in node.models} == {"train"}
+
+
 def test_each_node_that_logs_in_ends_with_a_model_that_answers_its_own_triggers(tmp_path):
     lab = Lab(tmp_path, seeded_registry(tmp_path / "registry"))
     for client in CLIENTS:
         lab.join(client, app)
     impostor = lab.join("impostor", app, enroll=False)
-    random = np.random.default_rng(0)
-    centres = {client: 2 * random.normal(size=32) * (np.arange(32) > 2) for client in CLIENTS}
-    triggers = {
-        client: (centre + random.normal(0, 0.2, (20, 32))).astype(np.float32)
-        for client, centre in centres.items()
-    }
+    triggers = new_triggers()
     server = TraMark(network(), ClassTriggers(triggers), warm_up=2, region=0.1)
     strategy = TraMarkStrategy(server, lab.registry, fraction_evaluate=0)
     with pytest.raises(MalformedInput, match="start"):
