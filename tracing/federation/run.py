@@ -1,7 +1,7 @@
 """`Federation`: dispatch marked copies, fold the replies into a clean base, hand out the end."""
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, cast
 
@@ -14,13 +14,14 @@ from tracing.carriers.spread.survey import survey
 from tracing.codes import default_scheme
 from tracing.federation.aggregators import Aggregator, FedAvg, weight_of
 from tracing.federation.delivery import Delivery
-from tracing.federation.tensors import conformed, moved
+from tracing.federation.tensors import conformed, moved, require_whole
 from tracing.planner import plan_scheme
 from tracing.registry.names import clean_name, name_key
 from tracing.registry.registry import Registry
 from tracing.registry.release import Release
 from zkcred.arrays import Array, Model, ModelLike, as_model
 from zkcred.errors import MalformedInput
+from zkcred.model_digest import digest
 
 # Short on purpose. Training echoes a little of every client's mark into the base, and the echo's
 # pull on an innocent's score grows with the square root of the length.
@@ -104,7 +105,7 @@ class Federation:
             return cls.create(registry, state, name=name, **options)
         federation = cls.open(registry, name)
         federation._require_running()
-        conformed(state, federation._round.base)
+        require_whole(state, federation._round.base)
         return federation
 
     def __repr__(self) -> str:
@@ -151,21 +152,12 @@ class Federation:
             clients = [c for c in returned if not self.registry.recipient(c).revoked and shares[c]]
             if not clients:
                 return []
-
-            def updates() -> Iterator[tuple[Model, float]]:
-                derived = False
-                for client in clients:
-                    update = self._delivery(client).subtract_copy(returned[client])
-                    derived |= update.derived
-                    yield update.changes, shares[client]
-                if not derived:
-                    raise MalformedInput(
-                        "these are not the copies that were sent, trained further; "
-                        "fold whole models, not their differences"
-                    )
-
+            updates = (
+                (self._delivery(client).subtract_copy(returned[client]), shares[client])
+                for client in clients
+            )
             moments = self._carrier.folder.moments(self.round)
-            step, moments = self._terms.aggregator.move(updates(), moments)
+            step, moments = self._terms.aggregator.move(updates, moments)
             base = dict(self._round.base)
             for name, change in step.items():
                 base[name] = moved(base[name], change)
@@ -178,12 +170,19 @@ class Federation:
         """Begin a round on a base that you made yourself, unless it is the current one.
 
         It must hold no copy's mark: build it from `base`, or from `Delivery.restore`'s models.
+        Tensors that it omits stay as they are.
         """
         with self._lock:
             base = conformed(state, self._round.base)
             if not all(np.array_equal(base[name], old) for name, old in self._round.base.items()):
                 self._require_running()
                 self.registry.require_unmarked(base)
+                if number := self._carrier.recent_mark_in(base, self._round):
+                    raise MalformedInput(
+                        f"the new model holds the marks of round {number}'s copies, which would "
+                        "point every later leak to those clients; give returned models to fold, "
+                        "or pass each through Delivery.restore before averaging"
+                    )
                 self._begin(base, {})
 
     def relay(self, client: str, state: ModelLike) -> tuple[dict[str, Array], Delivery]:
@@ -195,14 +194,28 @@ class Federation:
             self._require_running()
             self.admit(client)
             self.advance(state)
-            copy = self.dispatch(client)
-            return {name: copy[name] for name in as_model(state)}, self._delivery(client)
+            names = list(as_model(state))
+            if self._round.marked_names.isdisjoint(names):
+                raise MalformedInput(
+                    "none of these tensors carries the mark, so they would leave unmarked; "
+                    "send the whole model"
+                )
+            whole = self.dispatch(client)
+            copy, unsent = {name: whole[name] for name in names}, frozenset(whole).difference(names)
+            if unsent:  # a receipt is for exactly what the client got
+                self._release._record(self.registry.recipient(client), digest(copy))
+            return copy, self._delivery(client, unsent)
 
     def finish(self) -> Release:
         """End the training, and release the base under a fresh key. Its copies are certified."""
         with self._lock:
             if self._final is None:
                 self._require_running()
+                if self.round == 1:
+                    raise MalformedInput(
+                        f"{self.name} has folded no reply, so it would release the initial model; "
+                        "find out why replies were missing or refused, and complete a round"
+                    )
                 self._final = self.registry.release(
                     self._round.base,
                     name=self.name,
@@ -214,9 +227,9 @@ class Federation:
                 )
             return self._final
 
-    def _delivery(self, client: str) -> Delivery:
+    def _delivery(self, client: str, unsent: frozenset[str] = frozenset()) -> Delivery:
         row = self._release.code("rounds").row(self.registry.recipient(client).slot)
-        return Delivery(client, self._round, row)
+        return Delivery(client, self._round, row, unsent)
 
     def _begin(self, base: Model, moments: Model) -> None:
         following = self._carrier.round(self.round + 1, base)  # may refuse the base too

@@ -31,12 +31,17 @@ def checked(state: ModelLike, base: Model, whose: str) -> Iterator[tuple[str, Ar
 
 
 def conformed(state: ModelLike, base: Model) -> dict[str, Array]:
-    """A whole model in the base's dtypes and order: Flower averages counters into floats."""
-    tensors = dict(checked(state, base, "the new model"))
+    """The base with `state`'s tensors, in the base's dtypes: Flower averages counters to floats."""
+    tensors = checked(state, base, "the new model")
+    return dict(base) | {name: cast_like(tensor, base[name]) for name, tensor in tensors}
+
+
+def require_whole(state: ModelLike, base: Model) -> None:
+    """Refuse anything but a model with exactly the base's names and shapes."""
+    present = {name for name, _ in checked(state, base, "the new model")}
     for name in base:
-        if name not in tensors:
+        if name not in present:
             raise MalformedInput(f"the new model lacks the tensor {name!r}; give the whole model")
-    return {name: cast_like(tensors[name], like) for name, like in base.items()}
 
 
 def moved(tensor: Array, change: Array) -> Array:

@@ -4,6 +4,8 @@ import numpy as np
 
 from examples.flower_app.spirals import task
 
+CLIENTS = ["alice", "bob", "carol"]
+
 
 def initial_model():
     return {str(index): array for index, array in enumerate(task.new_model())}

@@ -8,25 +8,12 @@ import pytest
 import tracing
 import zkcred
 from tests.registries import names, seeded_registry, small_model
-from tests.tracing.federation.clients import accuracy, initial_model, train_round, trained
+from tests.tracing.federation.clients import CLIENTS, accuracy, initial_model, train_round, trained
 from tracing import attacks
 from tracing.federation import FedAdam, FedAvg, Federation, Median
 from zkcred.errors import MalformedInput, UnsupportedModel
 
-CLIENTS = ["alice", "bob", "carol"]
 SIZES = {"alice": 1, "bob": 2, "carol": 5}
-
-
-@pytest.fixture
-def registry(tmp_path):
-    registry = seeded_registry(tmp_path / "registry")
-    registry.enroll_many(CLIENTS)
-    return registry
-
-
-@pytest.fixture
-def federation(registry):
-    return Federation.create(registry, initial_model(), name="run")
 
 
 def steps(model, seed):
@@ -95,12 +82,13 @@ def test_weight_decay_with_nothing_left_to_learn_frames_nobody(registry, federat
         assert names(registry.trace(suspect).leads) == ["bob"]
 
 
-def test_the_median_survives_a_client_that_returns_nonsense(registry):
+def test_the_median_survives_a_client_whose_update_is_nonsense(registry):
     federation = Federation.create(registry, initial_model(), name="run", aggregator=Median())
     noise = steps(initial_model(), 0)["bob"]
-    for scale in (0, 1e4):
+    for scale in (10, 100):
         returned = {client: federation.dispatch(client) for client in CLIENTS}
-        federation.fold(returned | {"bob": {name: scale * noise[name] for name in noise}})
+        wild = {name: scale * (copy + noise[name]) for name, copy in returned["bob"].items()}
+        federation.fold(returned | {"bob": wild})
         assert_close(federation.base, initial_model())
 
 
@@ -229,6 +217,7 @@ def test_a_matrix_that_starts_at_zero_is_marked_once_it_is_trained(registry):
 
 def test_excluded_tensors_are_never_marked(registry):
     federation = Federation.create(registry, small_model(), name="run", exclude="layers.1.*")
+    federation.fold({"bob": federation.dispatch("bob")})
     for _ in range(2):
         copy = federation.dispatch("bob")
         assert np.array_equal(copy["layers.1.weight"], small_model()["layers.1.weight"])

@@ -11,7 +11,13 @@ import numpy as np
 
 from tracing.alignment import Alignment, align
 from tracing.carriers.interface import Carrier, Context, Embedding, Fitted, Readout, Row
-from tracing.carriers.rounds.pilots import PILOTS, combine, combined_precision, with_pilots
+from tracing.carriers.rounds.pilots import (
+    PILOTS,
+    combine,
+    combined_precision,
+    holds_mark,
+    with_pilots,
+)
 from tracing.carriers.rounds.reference import likeness, reference
 from tracing.carriers.rounds.run_folder import RunFolder
 from tracing.carriers.spread.marking import mark
@@ -25,6 +31,10 @@ from zkcred.arrays import Model
 from zkcred.errors import MalformedInput
 
 _RECOGNISED = 0.3  # the share of a suspect that a base explains, beyond any chance
+_RECENT = 3  # rounds whose marks a new base is tested for; each costs a pass over the weights
+# The shares of a mark that a new base may not add. The current base lacks what training undid of
+# earlier rounds' marks, so an honest return to an older base adds some of those.
+_CURRENT_MARK, _EARLIER_MARK = 1 / 4, 2 / 3
 
 
 def fit(
@@ -41,6 +51,10 @@ class Round:
     base: Model = field(repr=False)
     sites: Sequence[Site] = field(repr=False)
     key: bytes = field(repr=False)
+
+    @property
+    def marked_names(self) -> set[str]:
+        return {name for site in self.sites for name in site.names}
 
     def mark(self, row: Row) -> Embedding:
         marked = mark(self.base, self.sites, self.key, with_pilots(row))
@@ -98,6 +112,18 @@ class RoundsCarrier(Carrier):
         values, note = combine(readouts)
         coverage = msgspec.structs.replace(coverage, notes=(*coverage.notes, note))
         return Readout(values, coverage, combined_precision(readouts, precisions), aligned.related)
+
+    def recent_mark_in(self, model: Model, current: Round) -> int | None:
+        """The latest of the recent rounds whose mark `model` adds to the current base, if any."""
+        numbers = range(current.number, 0, -1)[:_RECENT]
+        estimators = [SignEstimator(self._key(n), self.context.length + PILOTS) for n in numbers]
+        aligned = Alignment(list(model), model.__getitem__, notes=[], related=True)
+        read_into(estimators, current.base, aligned, current.sites, self.context.key)
+        for number, estimator in zip(numbers, estimators, strict=True):
+            least = _CURRENT_MARK if number == current.number else _EARLIER_MARK
+            if holds_mark(estimator.values(), least):
+                return number
+        return None
 
     def _locate(self, bases: Mapping[int, Model], suspect: Model) -> _Located | None:
         """Align the suspect to some kept base, see which base is nearest, and align to that."""

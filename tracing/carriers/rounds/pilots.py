@@ -13,10 +13,24 @@ _SIGNIFICANT = 4.0  # standard errors; a mark with fainter pilots could not name
 # In any mixture of copies, the amplitudes of the rounds' marks add up to 1. A far smaller sum is
 # what the clients' training passed on to the base, and it would point to all of them.
 _LEAST_MARK = 0.25
+_BEYOND_CHANCE = 5.0  # standard errors; a false alarm would stop a run
 
 
 def with_pilots(row: Row) -> Row:
     return np.concatenate([row, np.ones(PILOTS, row.dtype)])
+
+
+def holds_mark(readout: Values, least: float) -> bool:
+    """Whether one round's pilots show, beyond chance, at least the share `least` of its mark.
+
+    The sign counts: what training undoes of a mark enters the base too, but negated.
+    """
+    pilots = readout[-PILOTS:]
+    pilots = pilots[np.isfinite(pilots)]
+    if len(pilots) < PILOTS // 2:
+        return False
+    error = pilots.std() / np.sqrt(len(pilots))
+    return bool(pilots.mean() >= max(least, _BEYOND_CHANCE * error))
 
 
 def amplitudes(readouts: Values) -> Values:
