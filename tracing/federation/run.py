@@ -203,7 +203,7 @@ class Federation:
             whole = self.dispatch(client)
             copy, unsent = {name: whole[name] for name in names}, frozenset(whole).difference(names)
             if unsent:  # a receipt is for exactly what the client got
-                self._release._record(self.registry.recipient(client), digest(copy))
+                self._release.record_copy(self.registry.recipient(client), digest(copy))
             return copy, self._delivery(client, unsent)
 
     def finish(self) -> Release:

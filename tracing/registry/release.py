@@ -60,7 +60,7 @@ class Release(KeyedRelease):
         with digesting(marked, f"Marking for {recipient.name}", self.base) as (stream, hasher):
             copy = {key: np.require(array, None, ("C", "W")) for key, array in stream.items()}
         self._read_back(recipient, embeddings, copy)
-        self._record(recipient, hasher.digest())
+        self.record_copy(recipient, hasher.digest())
         return copy
 
     def save(
@@ -81,12 +81,12 @@ class Release(KeyedRelease):
         layout_for(path, self.layout)  # refuses a wrong suffix before anything is recorded
         with staged(path, overwrite=overwrite) as draft:
             marked, embeddings = self.mark(recipient.slot, embedders)
-            self._record(recipient, None)  # a crash can leave the draft behind
+            self.record_copy(recipient, None)  # a crash can leave the draft behind
             with digesting(marked, f"Marking for {recipient.name}", self.base) as (stream, hasher):
                 write(stream, self.layout, draft)
             _require_written(draft, hasher.digest(), marked, path)
             self._read_back(recipient, embeddings, marked)
-            self._record(recipient, hasher.digest())
+            self.record_copy(recipient, hasher.digest())
         return hasher.digest()
 
     def _admit(self, log: Log, name: str) -> Recipient:
@@ -133,7 +133,8 @@ class Release(KeyedRelease):
         hits = accuse(values, code, [slot], capacity=self.capacity, budget=budget).hits
         return [hit.tail for hit in hits] == ["positive"]
 
-    def _record(self, recipient: Recipient, copy: bytes | None) -> None:
+    def record_copy(self, recipient: Recipient, copy: bytes | None) -> None:
+        """Log that the recipient's row is issued and, if it is known, the digest of a copy."""
         with self._store.writing() as log:
             self._admit(log, recipient.name)  # it may have been revoked, or the release closed
             if not log.was_issued(self.name, recipient.slot):
