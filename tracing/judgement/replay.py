@@ -32,6 +32,7 @@ from tracing.records.evidence import Evidence, open_evidence
 from tracing.records.finding import (
     Accused,
     Basis,
+    CopyRecord,
     Finding,
     Reading,
     SuspectFile,
@@ -177,7 +178,10 @@ class _Case:
             len(confirmed) == len(finding.accused), "a name in the finding comes from no readout"
         )
         accused = tuple(confirmed[entry] for entry in finding.accused)
-        own = [replace(entry, basis=confirmed[entry].basis) for entry in finding.accused]
+        own = [
+            replace(entry, basis=confirmed[entry].basis, copies=self._copies(entry))
+            for entry in finding.accused
+        ]
         return Judgement(
             case=finding.case,
             release=finding.release,
@@ -190,6 +194,14 @@ class _Case:
             not_checked=tuple(dict.fromkeys(self._not_checked())),
             suspect=finding.suspect,
             cautions=tuple(dict.fromkeys(self.cautions)),
+        )
+
+    def _copies(self, entry: Accused) -> tuple[CopyRecord, ...]:
+        """Those that the log shows under the head."""
+        return tuple(
+            CopyRecord(each.time, each.digest, None)
+            for each in self.log.all(records.Copied, self.log.witnessed)
+            if (each.release, each.name) == (entry.release, entry.name)
         )
 
     def _check_shares(self) -> None:

@@ -40,6 +40,14 @@ _SENTENCES = {
         "to make, or answers that the {copies} gave."
     ),
 }
+# The same, for a suspect that has the digest of the recipient's copy.
+_IDENTICAL = {
+    Basis.COPY: "This model derives from the copy issued to {name}, and is identical to it.",
+    Basis.COPY_OR_ANSWERS: (
+        "This model derives from the copy issued to {name}, and is identical to it. Answers that "
+        "the copy gave could explain that only if every weight was rebuilt from them exactly."
+    ),
+}
 
 
 class SuspectFile(msgspec.Struct, frozen=True):
@@ -158,9 +166,14 @@ class Finding(msgspec.Struct, frozen=True):
 
     def summary(self) -> str:
         """The verdict in plain sentences."""
-        sentences = []
+        sentences, others = [], []
+        for each in self.accused:
+            if self.suspect and self.suspect.digest in [copy.digest for copy in each.copies]:
+                sentences.append(_IDENTICAL[each.basis].format(name=each.name))
+            else:
+                others.append(each)
         for (tail, basis), sentence in _SENTENCES.items():
-            names = [each.name for each in self.accused if (each.tail, each.basis) == (tail, basis)]
+            names = [each.name for each in others if (each.tail, each.basis) == (tail, basis)]
             if names:
                 copies = "copy" if len(names) == 1 else "copies"
                 sentences.append(sentence.format(names=_listed(names), copies=copies))

@@ -11,7 +11,7 @@ import numpy as np
 from tracing.carriers.interface import Readout, Values
 from tracing.codes import Biases, Code
 
-BEYOND_ANSWERS = 250_000  # as many numbers as the top 5 log-probabilities of 50,000 tokens
+BEYOND_ANSWERS = 2_000_000  # twice the numbers in the top 20 log-probabilities of 50,000 tokens
 
 _POOLED_COPIES = 8  # that a forger is assumed to hold
 _WEAKEST_POSITIONS = 0.1  # the quantile of the precisions that stands for all of them

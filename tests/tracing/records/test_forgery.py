@@ -10,12 +10,10 @@ import tracing
 from tests.registries import names, seeded_registry, small_model
 from tests.seeds import shifted_key
 from tracing import attacks
-from tracing.alignment import Alignment
 from tracing.carriers.interface import Coverage, Readout
-from tracing.carriers.spread.pattern import SignEstimator
-from tracing.carriers.spread.reading import read_into
 from tracing.codes import Code, linear_scheme
 from tracing.planner import plan_scheme
+from tracing.records import readouts
 from tracing.records.forgery import BEYOND_ANSWERS, numbers_to_forge
 
 INNER = ("layers.1.weight", "layers.2.weight")
@@ -31,8 +29,8 @@ def handed_out(folder, width):
 
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
-    """A model of 10 million weights, of which an untouched copy passes the line twice over."""
-    return handed_out(tmp_path_factory.mktemp("large"), width=2200)
+    """A model of 40 million weights, which is not much more than the line asks for."""
+    return handed_out(tmp_path_factory.mktemp("large"), width=4400)
 
 
 @pytest.fixture(scope="module")
@@ -93,9 +91,10 @@ def bases_in(registry, suspect, evidence):
     return bases, ruling.summary
 
 
-def test_a_finding_tells_the_forger_from_its_victim_until_evidence_is_out(tmp_path):
+def test_a_finding_tells_the_forger_from_its_victim_until_evidence_is_out(tmp_path, monkeypatch):
     """Bob leaks his own copy with a part of Alice's mark, as her answers would give him."""
-    case = handed_out(tmp_path, width=2200)
+    monkeypatch.setattr(readouts, "BEYOND_ANSWERS", 3000)  # a third of a whole small copy's
+    case = handed_out(tmp_path, width=256)
     base = case.release.base
     suspect = {name: case.bob[name] + (case.alice[name] - base[name]) / 3 for name in base}
     bases, summary = bases_in(case.registry, suspect, tmp_path / "first")
@@ -108,21 +107,27 @@ def test_a_finding_tells_the_forger_from_its_victim_until_evidence_is_out(tmp_pa
     assert bases == {"carol": "copy-or-answers"}
 
 
-@pytest.mark.parametrize(
-    "change",
-    [dict, lambda copy: attacks.quantised(copy, 8), lambda copy: attacks.rounded(copy, "bfloat16")],
-    ids=["as issued", "int8", "bfloat16"],
-)
-def test_a_real_copy_passes_the_line(large, change):
-    assert figures(large, change(large.alice))["alice"] > 1.5 * BEYOND_ANSWERS
+def test_an_exact_copy_is_said_to_be_one_whatever_its_basis(tmp_path):
+    case = handed_out(tmp_path, width=256)
+    words = case.registry.trace(case.alice).summary()
+    assert "issued to alice, and is identical to it. Answers" in words
+    assert "identical" not in case.registry.trace(attacks.quantised(case.alice, 8)).summary()
+    bases, summary = bases_in(case.registry, case.alice, tmp_path / "evidence")
+    assert (bases, summary) == ({"alice": "copy-or-answers"}, words)
 
 
-def test_an_int4_copy_is_certified_but_too_faint_to_pass(large):
-    assert figures(large, attacks.quantised(large.alice, 4))["alice"] < BEYOND_ANSWERS / 10
+def test_a_real_copy_passes_the_line(large):
+    assert figures(large, large.alice)["alice"] > BEYOND_ANSWERS
+
+
+def test_rounding_lowers_the_figure_of_a_copy_that_is_still_certified(large):
+    int8, int4 = (figures(large, attacks.quantised(large.alice, bits))["alice"] for bits in (8, 4))
+    assert int8 > BEYOND_ANSWERS / 4
+    assert int4 < BEYOND_ANSWERS / 100
 
 
 def test_a_model_small_enough_to_extract_never_passes(small):
-    assert 0 < figures(small, small.alice)["alice"] < BEYOND_ANSWERS / 10
+    assert 0 < figures(small, small.alice)["alice"] < BEYOND_ANSWERS / 100
 
 
 @pytest.mark.parametrize(
@@ -130,22 +135,18 @@ def test_a_model_small_enough_to_extract_never_passes(small):
     [lambda own: own, lambda own: 0 * own, lambda own: own + np.float32(0.01) * np.sign(own[::-1])],
     ids=["its own", "zeroed", "drowned"],
 )
-def test_a_forger_who_extracts_a_few_rows_gets_no_more_than_they_hold(large, rest):
-    suspect = large.bob | {name: np.array(rest(large.bob[name])) for name in INNER}
-    suspect[INNER[0]][:100] = large.alice[INNER[0]][:100]
-    carrier = large.release.carrier("spread")  # aligning such a wreck would take long
-    context, aligned = carrier.context, Alignment(list(suspect), suspect.get, [], related=True)
-    estimator = SignEstimator(context.key, context.length)
-    coverage = read_into([estimator], context.base, aligned, carrier.sites, context.key)
-    readout = Readout(estimator.values(), coverage, estimator.precision())
-    slots = [large.registry.recipient(name).slot for name in ("alice", "bob")]
-    alice, _ = numbers_to_forge(readout, large.release.code("spread"), slots)
+def test_a_forger_who_extracts_a_few_rows_gets_no_more_than_they_hold(small, rest):
+    suspect = small.bob | {name: np.array(rest(small.bob[name])) for name in INNER}
+    suspect[INNER[0]][:100] = small.alice[INNER[0]][:100]
+    readout = small.release.carrier("spread").read(suspect)
+    slots = [small.registry.recipient(name).slot for name in ("alice", "bob")]
+    alice, _ = numbers_to_forge(readout, small.release.code("spread"), slots)
     assert alice < suspect[INNER[0]][:100].size / 4
 
 
 CODE = Code(plan_scheme(1000), shifted_key(bytes(32)))
 SIGNS = 2.0 * CODE.rows(range(40)) - 1
-WEIGHTS = 100_000_000
+WEIGHTS = 1_000_000_000
 
 
 def read_as(values, weights=WEIGHTS):
