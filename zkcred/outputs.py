@@ -37,8 +37,7 @@ def staged(path: PathLike, *, overwrite: bool = False, private: bool = False) ->
         yield draft
         if private:
             draft.chmod(0o700 if draft.is_dir() else 0o600)
-        for part in [*draft.rglob("*"), draft]:
-            sync(part)
+        sync_all(draft)
         _publish(draft, path, overwrite)
     sync(path.parent)
 
@@ -60,6 +59,12 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def sync_all(path: Path) -> None:
+    """Flush a file, or a folder with all that it holds."""
+    for part in [*path.rglob("*"), path]:
+        sync(part)
 
 
 def _publish(draft: Path, path: Path, overwrite: bool) -> None:

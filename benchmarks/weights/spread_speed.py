@@ -42,7 +42,7 @@ def measure(name: str, build: Callable[[], Model], repeats: int) -> list[Row]:
 
         def trace() -> None:
             with open_model(leak, suspect=True) as suspect:
-                # A new budget makes a new question, which is not answered from the ledger.
+                # A new budget makes a new question, which is not answered from the log.
                 finding = out.registry.trace(suspect, budget=f"{1000 - next(turns)}e-9")
             if [entry.name for entry in finding.accused] != RECIPIENTS[:1]:
                 raise RuntimeError(f"the copy was not traced: {finding}")

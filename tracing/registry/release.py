@@ -1,6 +1,7 @@
 """A release: one base, and the copies of it that leave the registry."""
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import TypeAlias
@@ -18,7 +19,7 @@ from tracing.registry.store import RUNS, Store, digesting
 from zkcred.arrays import Array, Model
 from zkcred.errors import MalformedInput, UnsupportedModel, ZkcredError
 from zkcred.model_digest import digest
-from zkcred.outputs import PathLike, staged
+from zkcred.outputs import PathLike, staged, sync_all
 
 Writer: TypeAlias = Callable[[Model, Layout | None, Path], None]
 
@@ -84,7 +85,10 @@ class Release(KeyedRelease):
             self.record_copy(recipient, None)  # a crash can leave the draft behind
             with digesting(marked, f"Marking for {recipient.name}", self.base) as (stream, hasher):
                 write(stream, self.layout, draft)
-            _require_written(draft, hasher.digest(), marked, path)
+            with ThreadPoolExecutor(1) as pool:  # check the file while the disk takes it
+                synced = pool.submit(sync_all, draft)
+                _require_written(draft, hasher.digest(), marked, path)
+            synced.result()
             self._read_back(recipient, embeddings, marked)
             self.record_copy(recipient, hasher.digest())
         return hasher.digest()
