@@ -14,7 +14,7 @@ from tracing.carriers.spread.survey import survey
 from tracing.codes import default_scheme
 from tracing.federation.aggregators import Aggregator, FedAvg, weight_of
 from tracing.federation.delivery import Delivery
-from tracing.federation.tensors import conformed, moved, require_whole
+from tracing.federation.tensors import completed, conformed, moved
 from tracing.planner import plan_scheme
 from tracing.registry.names import clean_name, name_key
 from tracing.registry.registry import Registry
@@ -105,7 +105,7 @@ class Federation:
             return cls.create(registry, state, name=name, **options)
         federation = cls.open(registry, name)
         federation._require_running()
-        require_whole(state, federation._round.base)
+        conformed(state, federation._round.base)
         return federation
 
     def __repr__(self) -> str:
@@ -173,7 +173,7 @@ class Federation:
         Tensors that it omits stay as they are.
         """
         with self._lock:
-            base = conformed(state, self._round.base)
+            base = completed(state, self._round.base)
             if not all(np.array_equal(base[name], old) for name, old in self._round.base.items()):
                 self._require_running()
                 self.registry.require_unmarked(base)

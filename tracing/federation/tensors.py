@@ -30,18 +30,20 @@ def checked(state: ModelLike, base: Model, whose: str) -> Iterator[tuple[str, Ar
         yield name, tensor
 
 
-def conformed(state: ModelLike, base: Model) -> dict[str, Array]:
+def completed(state: ModelLike, base: Model) -> dict[str, Array]:
     """The base with `state`'s tensors, in the base's dtypes: Flower averages counters to floats."""
     tensors = checked(state, base, "the new model")
     return dict(base) | {name: cast_like(tensor, base[name]) for name, tensor in tensors}
 
 
-def require_whole(state: ModelLike, base: Model) -> None:
-    """Refuse anything but a model with exactly the base's names and shapes."""
-    present = {name for name, _ in checked(state, base, "the new model")}
+def conformed(state: ModelLike, base: Model) -> dict[str, Array]:
+    """Like `completed`, but refuses a model that lacks any of the base's tensors."""
+    model = as_model(state)
+    whole = completed(model, base)
     for name in base:
-        if name not in present:
+        if name not in model:
             raise MalformedInput(f"the new model lacks the tensor {name!r}; give the whole model")
+    return whole
 
 
 def moved(tensor: Array, change: Array) -> Array:

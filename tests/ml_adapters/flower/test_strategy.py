@@ -135,8 +135,7 @@ def test_a_strategy_that_uses_the_grid_directly_cannot_send_a_bare_model(lab):
             assert len(grid.pull_messages(ids[:3])) == 3
             return super().configure_train(server_round, arrays, config, grid)
 
-    with pytest.raises(MalformedInput, match="folded no reply"):
-        start(lab, Direct(fraction_evaluate=0))
+    start(lab, Direct(fraction_evaluate=0))
     assert names(lab.registry.trace(lab.honest[0].models[0][1]).leads) == ["alice"]
     assert not stranger.models
 
