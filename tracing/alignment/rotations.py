@@ -54,7 +54,8 @@ def match_heads(
     """
     sizes = [size for size in sizes if 2 * size <= len(columns.known)]
     # Among rows of a few numbers, some group spans any other's subspace nearly as well as its own.
-    if not sizes or len(columns.known) < SHORT_CHANNEL:
+    # And a few rows are an output layer's, whose mark would be removed as if it were a mixing.
+    if not sizes or min(len(columns.known), len(base)) < SHORT_CHANNEL:
         return None
     x, y = _known_columns(base, suspect, columns, max(768, 4 * max(sizes)))
     y = unit(y)

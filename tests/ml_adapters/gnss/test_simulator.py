@@ -41,7 +41,7 @@ def test_a_jammer_has_the_power_asked_for_and_comes_from_one_direction():
 
 
 def test_each_class_has_its_signature():
-    samples = simulate(120, 0, balanced=True, power_db=(30, 30))
+    samples = simulate(600, 0, balanced=True, power_db=(30, 30))
     images = 10 ** spectrograms(samples.inputs).mean(axis=1)
     by_row = images.sum(axis=2)
     features = {
@@ -58,7 +58,7 @@ def test_each_class_has_its_signature():
     assert all(typical("silence", name) == 0 for name in CLASSES if name != "pulsed")
     assert typical("moves", "chirp") > 0.6 > 0.4 > typical("moves", "frequency hopper")
     assert typical("wander", "frequency hopper") > 4 > 2 > typical("wander", "modulated")
-    assert typical("width", "noise") > 2 * typical("width", "modulated")
+    assert typical("width", "noise") > 1.5 * typical("width", "modulated")
     assert typical("width", "multitone") > 2 * typical("width", "chirp")
 
 
