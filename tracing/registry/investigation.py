@@ -9,9 +9,7 @@ import msgspec
 from tracing import records
 from tracing.budget import default_budget, format_budget
 from tracing.certificates.screening import bias_chance
-from tracing.records.finding import (
-    Finding,
-)
+from tracing.records.finding import Finding
 from tracing.records.readouts import CarrierReadout
 from tracing.records.suspects import Answers, answers_model, identify
 from tracing.registry.cases import shown_finding
