@@ -9,6 +9,7 @@ import torch
 from onnxruntime import quantization
 from torch import Tensor, nn
 
+from benchmarks.support import llama_cpp
 from zkcred.arrays import Array, Model
 
 
@@ -40,6 +41,9 @@ def to_gguf(state: Model, path: Path, architecture: str, kind: str, heads: int =
     code = gguf.MODEL_ARCH[architecture.upper()]
     names = gguf.get_tensor_name_map(code, n_blocks=len(state))
     writer = gguf.GGUFWriter(path, architecture)
+    norms = [name for name in state if name.endswith(("ln_1.weight", "input_layernorm.weight"))]
+    width = len(state[norms[0]])
+    llama_cpp.describe_network(writer, len(norms), width, heads or max(1, width // 64))
     for name, tensor in state.items():
         if name.endswith(".attn.bias"):
             continue  # GPT-2's causal mask
