@@ -10,12 +10,14 @@ import sys
 import tempfile
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from numba import config, njit
 from numba.core import event
+from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -77,9 +79,30 @@ def _callee_modules(module: str, found: set[str]) -> set[str]:
 
 def _cached(declare: Callable[..., Any]) -> Any:
     try:
-        return declare(cache=True)
+        compiled = declare(cache=True)
     except RuntimeError:  # neither the package's folder nor the home folder can be written
         return None
+    if not config.DISABLE_JIT:
+        compiled._cache.__class__ = _ForgivingCache  # Numba has no setting for a cache's class
+    return compiled
+
+
+class _ForgivingCache(FunctionCache):  # type: ignore[misc]
+    """A cache only saves time, so neither a power cut nor a full disk may stop a kernel."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:  # unpickling a damaged file can raise anything
+            try:
+                self.flush()
+            except OSError:
+                self.disable()
+            return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with suppress(OSError):
+            super().save_overload(signature, compiled)
 
 
 def _cached_privately(declare: Callable[..., Any]) -> Any:

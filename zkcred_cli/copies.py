@@ -4,13 +4,10 @@ from pathlib import Path
 
 import click
 
-from tracing import Registry, Release, open_model
+from tracing import Registry, open_model
 from tracing.formats import Limits
 from tracing.planner import plan_paper_scheme
-from tracing.progress import shown, track
-from tracing.registry.names import file_stem
-from zkcred.errors import MalformedInput
-from zkcred.outputs import require_free
+from tracing.progress import shown
 from zkcred_cli.options import PATH, force_option, limit_options, registry_argument
 
 _LISTED = 10
@@ -87,26 +84,15 @@ def issue(
     """Write fingerprinted copies of the release V."""
     if (to is not None) == everyone:
         raise click.UsageError("Give either --to NAME or --all.")
-    registry = Registry.open(folder)
-    source = registry.get_release(version)
-    targets = _everyone(registry, source, output, force) if to is None else {to: output}
+    source = Registry.open(folder).get_release(version)
+    if to is not None:
+        with shown():
+            source.save(to, output, overwrite=force)
+        click.echo(f"Issued {source.name} to {to}: {output}")
+        return
     with shown():
-        for name, path in track(targets.items(), "Issuing"):
-            source.save(name, path, overwrite=force)
-    counted = "1 recipient" if len(targets) == 1 else f"{len(targets):,} recipients"
-    click.echo(f"Issued {source.name} to {to or counted}: {output}")
-
-
-def _everyone(registry: Registry, source: Release, folder: Path, force: bool) -> dict[str, Path]:
-    """Name each recipient's file, and refuse before the first is written if any would fail."""
-    suffix = source.layout.suffix if source.layout else ".safetensors"
-    names = [recipient.name for recipient in registry.recipients() if not recipient.revoked]
-    if not names:
-        raise MalformedInput("there is nobody to issue to; see `zkcred enroll`")
-    source.admit(names[-1])  # the last to be enrolled is the first not to fit
-    registry.require_outside(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    targets = {name: folder / (file_stem(name) + suffix) for name in names}
-    for path in targets.values():
-        require_free(path, overwrite=force)
-    return targets
+        written, kept = source.save_all(output, overwrite=force)
+    counted = "1 recipient" if len(written) == 1 else f"{len(written):,} recipients"
+    click.echo(f"Issued {source.name} to {counted}: {output}")
+    if kept:
+        click.echo(f"Checked and kept what was there already, for {len(kept):,} more.")

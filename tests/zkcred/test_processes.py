@@ -138,3 +138,14 @@ def test_with_nowhere_to_write_kernels_cache_only_in_a_private_temporary_folder(
     assert python(ASK, toy, **homeless) == ["1"]
     (toy / f"zkcred-kernels-{os.getuid()}").chmod(0o777)
     assert python(ASK, toy, **homeless) == ["Compiling", "1"]
+
+
+@pytest.mark.parametrize("damaged", ["*.nbi", "*.nbc"])
+def test_a_cache_that_a_power_cut_emptied_is_compiled_again(tmp_path, damaged):
+    (tmp_path / "lone.py").write_text(CALLEE.format(7))
+    ask = ASK.replace("toy.caller import answer", "lone import value as answer")
+    python(ask, tmp_path, NUMBA_CACHE_DIR=tmp_path / "cache")
+    for file in tmp_path.rglob(damaged):
+        file.write_bytes(b"")
+    for expected in (["Compiling", "7"], ["7"]):
+        assert python(ask, tmp_path, NUMBA_CACHE_DIR=tmp_path / "cache") == expected

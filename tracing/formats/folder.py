@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from threading import Lock
 
 from tracing.formats import folder_files
 from tracing.formats.contents import Contents, encodable
@@ -12,19 +11,15 @@ from tracing.formats.detection import NotAModel
 from tracing.formats.layout import FOLDER, Layout, Shard
 from tracing.formats.limits import Limits, OverLimit
 from tracing.formats.model_file import ModelFile, stored_specs
-from zkcred.arrays import Array
+from tracing.formats.open_files import OpenFiles
 from zkcred.errors import MalformedInput, ZkcredError
-
-_MOST_OPEN = 32  # some systems allow a process only 256 descriptors
 
 
 class _Shards:
-    """The weight files of a folder, of which only those used last are kept open."""
+    """The weight files of a folder."""
 
     def __init__(self, contents: Contents, open_file: Callable[[Path], ModelFile]) -> None:
-        self._contents, self._open_file = contents, open_file
-        self._open: dict[Path, ModelFile] = {}
-        self._lock = Lock()
+        self._contents, self._files = contents, OpenFiles(open_file, most=32)
 
     def relative(self, path: Path) -> str:
         return path.relative_to(self._contents.path).as_posix()
@@ -34,17 +29,13 @@ class _Shards:
         return "" if part == self._contents.path else self.relative(part) + "/"
 
     def file(self, path: Path) -> ModelFile:
-        file = self._open.pop(path) if path in self._open else self._open_file(path)
-        if len(self._open) >= _MOST_OPEN:
-            self._open.pop(next(iter(self._open))).close()
-        self._open[path] = file
-        return file
+        return self._files.file(path)
 
     def add(self, path: Path, prefix: str) -> None:
         file, contents = self.file(path), self._contents
         contents.limits.check_tensors(contents.path, len(contents.specs) + len(file))
         for name, spec in file.specs.items():
-            contents.add(prefix + name, spec, partial(self._fetch, path, name), unpacked=0)
+            contents.add(prefix + name, spec, partial(self._files.fetch, path, name), unpacked=0)
         contents.skipped += [f"{self.relative(path)!r}: {line}" for line in file.skipped]
 
     def first_taken_name(self, path: Path, prefix: str) -> str | None:
@@ -53,12 +44,7 @@ class _Shards:
         return next((name for name in self.file(path) if prefix + name in taken), None)
 
     def close(self) -> None:
-        while self._open:
-            self._open.popitem()[1].close()
-
-    def _fetch(self, path: Path, name: str) -> Array:
-        with self._lock:
-            return self.file(path)[name]
+        self._files.close()
 
 
 def read_folder(

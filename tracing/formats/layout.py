@@ -22,6 +22,11 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     side_files: dict[str, bytes] = {}
     left_out: tuple[str, ...] = ()  # what the original holds and no copy does
 
+    @property
+    def files(self) -> set[str]:
+        """The paths in a copy that is a folder."""
+        return {*self.shards, *self.side_files} if self.format == FOLDER else set()
+
 
 class Shard(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """One weight file of a folder. The model calls its tensor `name` by `prefix + name`."""

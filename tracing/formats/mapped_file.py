@@ -11,6 +11,7 @@ import numpy as np
 from tracing.formats.damage import truncated
 from tracing.models import TensorSpec
 from zkcred.arrays import Array
+from zkcred.outputs import naming
 
 # Below this, one read costs less than the page faults and the call that undoes them.
 _SMALLEST_MAPPED = 1 << 18
@@ -29,24 +30,40 @@ class MappedFile:
         self._pages: mmap.mmap | None = None
 
     def read(self, offset: int, count: int) -> bytes:
-        with self._lock:
+        with self._lock, naming(self.path):
             self._file.seek(offset)
             data = self._file.read(count)
+            # A network share, or a read of over 2 GiB, gives less than was asked for.
+            while len(data) < count and (more := self._file.read(count - len(data))):
+                data += more
         if len(data) != count:
             raise truncated(self.path)
         return data
 
     def map(self) -> mmap.mmap:
         """A new mapping of the whole file. Closing it gives its pages back."""
-        return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        pages = self._try_to_map()
+        if pages is None:
+            pages = mmap.mmap(-1, self.size)
+            for start in range(0, self.size, _FAULT_SPAN):
+                pages.write(self.read(start, min(_FAULT_SPAN, self.size - start)))
+            pages.seek(0)
+        return pages
+
+    def _try_to_map(self) -> mmap.mmap | None:
+        """None on a file system that cannot map files, as some network shares cannot."""
+        try:
+            return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        except OSError:
+            return None
 
     def array(self, offset: int, spec: TensorSpec) -> Array:
         """View the C-order tensor at `offset`, read-only and aligned."""
         nbytes = spec.nbytes
-        if nbytes < _SMALLEST_MAPPED:
+        if nbytes >= _SMALLEST_MAPPED and self._pages is None:
+            self._pages = self._try_to_map()
+        if nbytes < _SMALLEST_MAPPED or self._pages is None:
             return np.ndarray(spec.shape, spec.dtype, self.read(offset, nbytes))
-        if self._pages is None:
-            self._pages = self.map()
         raw = np.frombuffer(self._pages, np.uint8, nbytes, offset)
         if hasattr(mmap, "MADV_DONTNEED"):
             start = offset - offset % _FAULT_SPAN

@@ -48,6 +48,15 @@ def layout_for(path: PathLike, layout: Layout | None) -> Layout:
     return layout
 
 
+def holds_side_files(copy: Path, layout: Layout | None) -> bool:
+    """Whether a folder has every file of its layout. A model's digest covers only its tensors."""
+    if layout is None or layout.format != FOLDER:
+        return True
+    if not all((copy / relative).is_file() for relative in layout.files):
+        return False
+    return all((copy / name).read_bytes() == data for name, data in layout.side_files.items())
+
+
 def _require_writer(name: str) -> str:
     """Where a format's writer is. Refuses a format that has none."""
     if name not in FORMATS:

@@ -44,9 +44,9 @@ class Receipt:
 
 
 def parse_head(text: str) -> bytes:
-    """Read a log's head as `zkcred head` prints it."""
+    """Read a log's head as `zkcred head` prints it, or as an editor saved that."""
     try:
-        head = bytes.fromhex(text)
+        head = bytes.fromhex(text.removeprefix("\ufeff"))
     except ValueError:
         head = b""
     if len(head) != 32:

@@ -7,7 +7,6 @@ recipient's name and no secret.
 
 import logging
 import os
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -19,6 +18,7 @@ from tracing.budget import format_budget
 from tracing.records.doubts import KINDS, Doubts
 from tracing.registry.log import Log
 from zkcred.outputs import sync
+from zkcred.scratch import scratch_folder
 
 FOLDER_VARIABLE = "ZKCRED_STATE_DIR"
 
@@ -105,8 +105,8 @@ class Bookmark:
     def _write(self, place: _Place) -> None:
         try:
             self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self.path.parent) as scratch:
-                draft = Path(scratch, "draft")
+            with scratch_folder(self.path.parent) as scratch:
+                draft = scratch / "draft"
                 draft.write_bytes(msgspec.json.encode(place))
                 sync(draft)
                 draft.replace(self.path)

@@ -14,6 +14,7 @@ from tracing.carriers.interface import Embedder, Embedding, Values
 from tracing.codes import Code
 from tracing.formats import Layout, layout_for, open_stored, write_model
 from tracing.records.keyed_release import KeyedRelease
+from tracing.registry.batches import SavedCopies, save_all
 from tracing.registry.log import Log, Recipient
 from tracing.registry.store import RUNS, Store, digesting
 from zkcred.arrays import Array, Model
@@ -80,7 +81,8 @@ class Release(KeyedRelease):
         recipient = self.admit(name)
         self._store.require_outside(path)
         layout_for(path, self.layout)  # refuses a wrong suffix before anything is recorded
-        with staged(path, overwrite=overwrite) as draft:
+        files = self.layout.files if self.layout else ()
+        with staged(path, overwrite=overwrite, files=files) as draft:
             marked, embeddings = self.mark(recipient.slot, embedders)
             self.record_copy(recipient, None)  # a crash can leave the draft behind
             with digesting(marked, f"Marking for {recipient.name}", self.base) as (stream, hasher):
@@ -92,6 +94,13 @@ class Release(KeyedRelease):
             self._read_back(recipient, embeddings, marked)
             self.record_copy(recipient, hasher.digest())
         return hasher.digest()
+
+    def save_all(self, folder: PathLike, *, overwrite: bool = False) -> SavedCopies:
+        """`save` a copy as `folder/NAME.<ext>` for everyone who is not revoked.
+
+        A copy that is there already is checked and kept. `overwrite` replaces anything else.
+        """
+        return save_all(self._store, self, Path(folder), overwrite)
 
     def _admit(self, log: Log, name: str) -> Recipient:
         recipient = log.recipient(name)

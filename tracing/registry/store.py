@@ -3,11 +3,12 @@
 import logging
 import secrets
 import time
+import traceback
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import msgspec
 from blake3 import blake3
@@ -15,6 +16,7 @@ from blake3 import blake3
 from tracing import records
 from tracing.derivation import KEY_BYTES, derive
 from tracing.formats import Layout, open_stored, write_model
+from tracing.formats.open_files import OpenFiles
 from tracing.models import DescribedModel, describe
 from tracing.progress import ticker
 from tracing.records.doubts import KINDS, Doubts
@@ -24,7 +26,8 @@ from tracing.registry.log import Log, create_database
 from zkcred.arrays import Array, Model
 from zkcred.errors import MalformedInput, ZkcredError
 from zkcred.model_digest import ModelHasher, digest
-from zkcred.outputs import PathLike, staged, sync, write_bytes
+from zkcred.outputs import PathLike, naming, staged, sync, write_bytes
+from zkcred.scratch import remove_leftovers, scratch_folder
 
 DATABASE = "registry.sqlite"
 KEY = "secret.key"
@@ -53,6 +56,8 @@ class Store:
         self._key = self._path(KEY).read_bytes()
         if len(self._key) != KEY_BYTES or _registry_id(self._key) != self.created.registry:
             raise damaged(folder, f"{KEY} is not its key")
+        remove_leftovers(self.folder)
+        self._files = OpenFiles(open_stored, most=8)
         self._models: dict[str, _Checked] = {}
         self._checked_head = records.EMPTY_HEAD
         self._scanned: tuple[bytes, list[int]] = records.EMPTY_HEAD, []
@@ -152,7 +157,7 @@ class Store:
         if known and known.stamp == stamp and began < known.expiry:
             return known.model
         try:
-            model = known.model if known and known.stamp == stamp else open_stored(path)
+            model = known.model if known and known.stamp == stamp else self._reopen(path)
             intact = digest(model).hex() == name
         except ZkcredError:
             intact = False
@@ -163,6 +168,10 @@ class Store:
         self._models[name] = _Checked(model, stamp, expiry)
         return model
 
+    def _reopen(self, path: Path) -> Model:
+        self._files.forget(path)
+        return DescribedModel(self._files.file(path).specs, partial(self._files.fetch, path))
+
     def layout(self, name: str) -> Layout:
         packed = self._path(f"{FILES}/{name}.layout").read_bytes()
         if blake3(packed).hexdigest() != name:
@@ -171,8 +180,8 @@ class Store:
 
     @contextmanager
     def drafts(self) -> Iterator["Drafts"]:
-        with TemporaryDirectory(prefix=".partial-", dir=self.folder) as scratch:
-            yield Drafts(Path(scratch), self.folder / FILES)
+        with naming(self.folder), scratch_folder(self.folder) as scratch:
+            yield Drafts(scratch, self.folder / FILES)
 
 
 class Drafts:
@@ -198,8 +207,15 @@ class Drafts:
         draft.replace(draft.with_stem(name))
         return name
 
-    def model(self, name: str) -> AbstractContextManager[Model]:
-        return open_stored(self._scratch / f"{name}.safetensors")
+    @contextmanager
+    def model(self, name: str) -> Iterator[Model]:
+        with open_stored(self._scratch / f"{name}.safetensors") as model:
+            try:
+                yield model
+            except BaseException as error:
+                # Its frames hold arrays that map the file, which Windows could then not delete.
+                traceback.clear_frames(error.__traceback__)
+                raise
 
     def keep(self) -> None:
         """Call before the record that names the files is committed."""

@@ -4,7 +4,6 @@ A round begins when its base's file appears, so a crash leaves either the old ro
 """
 
 import math
-import shutil
 from pathlib import Path
 
 from tracing.formats import Layout, open_stored, write_model
@@ -42,7 +41,9 @@ class RunFolder:
     def moments(self, number: int) -> dict[str, Array]:
         """What the aggregator knew when round `number` began."""
         known = [each for each in self._numbers("moments") if each <= number]
-        return dict(self._open("moments", known[-1])) if known else {}
+        stored = self._open("moments", known[-1]) if known else {}
+        # Views would keep the file mapped, and Windows could not delete it after the round.
+        return {name: array.copy() for name, array in stored.items()}
 
     def append(self, number: int, base: Model, moments: Model) -> None:
         """Begin round `number`. Without `moments`, the last ones stay in force."""
@@ -50,8 +51,6 @@ class RunFolder:
             self._folder.mkdir(0o700, parents=True)
             for parent in self._folder.parents[:2]:
                 sync(parent)
-        for leftover in self._folder.glob(".partial-*"):
-            shutil.rmtree(leftover)
         self._path("moments", number).unlink(missing_ok=True)  # a crash may have left them too
         for kind, model in (("moments", moments), ("base", base)):
             if model:

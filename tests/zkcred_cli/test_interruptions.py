@@ -1,0 +1,67 @@
+"""The real process, stopped by a signal at a chosen moment."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.registries import seeded_registry, small_model
+
+# Sends the signal when an audit event first holds some text.
+STOPPED = """
+import os, sys
+from zkcred_cli.__main__ import run
+
+number, moment, in_finaliser = int(sys.argv.pop(1)), sys.argv.pop(1), sys.argv.pop(1) == "True"
+moments = [moment]
+
+class Garbage:
+    def __del__(self):
+        os.kill(os.getpid(), number)
+
+def watch(event, arguments):
+    if event in ("import", "open") and moments and moments[0] in str(arguments[0]):
+        moments.pop()
+        if in_finaliser:
+            Garbage()
+            while True:
+                pass
+        os.kill(os.getpid(), number)
+
+sys.addaudithook(watch)
+run()
+"""
+
+
+def stopped(number, moment, *command, in_finaliser=False):
+    arguments = map(str, (int(number), moment, in_finaliser, *command))
+    call = [sys.executable, "-c", STOPPED, *arguments]
+    return subprocess.run(call, capture_output=True, text=True, timeout=120, check=False)
+
+
+@pytest.fixture
+def registry(tmp_path):
+    registry = seeded_registry(tmp_path / "reg")
+    registry.release(small_model(), name="v1")
+    return registry
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_leaves_no_draft_and_has_its_own_status(tmp_path, number):
+    result = stopped(number, "secret.key", "init", tmp_path / "new")
+    assert (result.returncode, result.stderr) == (128 + number, f"Interrupted by {number.name}.\n")
+    assert not list((tmp_path / "new").iterdir())
+
+
+def test_sigterm_removes_a_draft_that_holds_the_key_and_the_base(registry, tmp_path):
+    result = stopped(signal.SIGTERM, ".safetensors", "backup", registry.path, "-o", tmp_path / "b")
+    assert result.returncode == 143
+    assert list(tmp_path.iterdir()) == [registry.path]
+
+
+@pytest.mark.parametrize("in_finaliser", [False, True])
+@pytest.mark.parametrize("module", ["click", "numpy"])
+def test_ctrl_c_during_start_up_gives_no_traceback(module, in_finaliser):
+    result = stopped(signal.SIGINT, module, "head", "reg", in_finaliser=in_finaliser)
+    assert (result.returncode, result.stderr) == (130, "Interrupted by SIGINT.\n")
