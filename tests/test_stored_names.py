@@ -15,7 +15,9 @@ RECORDS = {
     "enrolled": "recipients salt",
     "revoked": "name salt",
     "rekeyed": "name old_key new_key salt",
-    "released": "name base key_commitment capacity carriers layout trained_on leads_only key_label",
+    "released": """name base key_commitment capacity carriers layout trained_on leads_only
+    key_label parent""",
+    "studied": "release carrier parent arrays",
     "issued": "release name row public_key salt",
     "copied": "release name digest salt",
     "receipted": "release name digest head proof public_key salt",
@@ -31,7 +33,7 @@ RECORDS = {
 FINDING = """case release verdict budget accused leads readings carrier probes name tail decoder
 score threshold bound reason share capacity issued positions erased coverage unit read total fit
 notes thresholds innocent points suspect size digest basis numbers_to_forge copies date receipt
-cautions"""
+cautions reader readers parent"""
 # For each carrier, its settings and its arrays.
 CARRIERS = {
     "spread": ("version sites", "scales"),

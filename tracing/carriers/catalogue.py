@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from pkgutil import resolve_name
 
 from tracing.carriers.interface import Carrier, Context, Plan
 from tracing.codes import Scheme
+from tracing.formats.lora import read_adapter_config
+from zkcred.arrays import Model
 from zkcred.errors import MalformedInput
 
 CARRIERS = {
@@ -25,8 +28,19 @@ def open_carrier(kind: str, context: Context) -> Carrier:
     return carrier
 
 
-def spread_plan(scheme: Scheme, exclude: Sequence[str] = (), strength: float = 1) -> Plan:
-    """The default carrier. `exclude` holds glob patterns of tensors to leave unmarked."""
-    from tracing.carriers.spread.carrier import fit
+def spread_plan(
+    scheme: Scheme,
+    exclude: Sequence[str] = (),
+    strength: float = 1,
+    parent: Model | None = None,
+    source: Path | None = None,
+) -> Plan:
+    """The default carrier. `exclude` holds glob patterns of tensors to leave unmarked.
 
-    return Plan("spread", scheme, partial(fit, exclude=exclude, strength=strength))
+    `source` is the base's file or folder, where an adapter has its configuration.
+    """
+    from tracing.carriers.spread.fitting import fit
+
+    config = None if source is None else read_adapter_config(source)
+    fitting = partial(fit, exclude=exclude, strength=strength, parent=parent, config=config)
+    return Plan("spread", scheme, fitting)

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracing.codes import Scheme
-from zkcred.arrays import Model
+from zkcred.arrays import Array, Model
 from zkcred.errors import MalformedInput, UnsupportedModel
 
 Row: TypeAlias = NDArray[np.uint8]
@@ -49,12 +49,25 @@ class Readout:
     `precision` is given only by a carrier that spreads each position over many weights. It is
     1 / the variance that a value gets from its weights' noise, and about the number of those
     weights in an untouched copy.
+
+    `parts` are the same values read from parts of the model, for the reader in
+    `decoders.agreement`. Each matrix of them is a band, with one part in each row.
     """
 
     values: Values = field(repr=False)
     coverage: Coverage
     precision: Values | None = field(default=None, repr=False)
     related: bool = True  # False if the suspect has only its shapes in common with the base
+    parts: tuple[Array, ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True)
+class Parent:
+    """The public model that a base was fine-tuned from, which a leaker has too."""
+
+    digest: str
+    load: Callable[[], Model] = field(repr=False)  # most readings do without the model itself
+    studied: Model = field(repr=False)  # what `Carrier.study_parent` made of it
 
 
 @dataclass(frozen=True)
@@ -134,3 +147,10 @@ class Carrier:
     def read(self, suspect: Model) -> Readout | None:
         """Read a suspect's weights, or return None if they hold nothing for this carrier."""
         return None
+
+    def study_parent(self, parent: Model) -> Model | None:
+        """What `read_with_parent` needs, or None if this carrier has no use for that model."""
+        return None
+
+    def read_with_parent(self, suspect: Model, parent: Parent) -> Readout | None:
+        return self.read(suspect)

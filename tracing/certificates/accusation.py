@@ -35,6 +35,7 @@ class Hit(msgspec.Struct, frozen=True):
     given: tuple[
         int, ...
     ] = ()  # the other slots whose rows went into its table; as secret as scores
+    reader: str = "sum"  # of the values that were scored; see `records.readouts`
 
 
 class Accusation(msgspec.Struct, frozen=True):

@@ -18,6 +18,7 @@ from tracing.decoders.tables import Values, moments, score_rows
 
 FALSE_REFUSAL = 1e-4
 
+_FOR_PARTS = FALSE_REFUSAL / 10
 _BEYOND_DOUBT = 1e-9
 _MOST_SINGLED_OUT = 64
 _ROUNDING = 1e-9  # of readings near 1; the fit's own errors follow the rows, and so the biases
@@ -37,7 +38,7 @@ def find_marks(values: ArrayLike, code: Code, slots: Slots) -> MarksFound | None
     Rows that stand out are taken out of the readout, and the rest is tested again.
     """
     readings, rest, found = normalise(values, code), as_slots(slots), list[int]()
-    level = FALSE_REFUSAL / 6  # three tests, two tails each
+    level = (FALSE_REFUSAL - _FOR_PARTS) / 6  # three tests, two tails each
     unexplained, budget = readings, Fraction(2 * level)
     while len(rest):
         hits = accuse(unexplained, code, rest, capacity=len(rest), budget=budget).hits
@@ -52,6 +53,12 @@ def find_marks(values: ArrayLike, code: Code, slots: Slots) -> MarksFound | None
         return MarksFound(found, others=chance < level)
     # A faint sign of many marks may be chance, and is far from certifying any one row.
     return MarksFound([], others=chance < _BEYOND_DOUBT) if chance < level else None
+
+
+def rows_standing_out(values: ArrayLike, code: Code, slots: Slots) -> list[int]:
+    """The one test that suits the reader of parts, whose values lean with the biases by design."""
+    found = accuse(values, code, slots, capacity=len(slots), budget=Fraction(_FOR_PARTS))
+    return [hit.slot for hit in found.hits]
 
 
 def bias_chance(values: ArrayLike, code: Code) -> float:

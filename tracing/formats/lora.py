@@ -1,43 +1,80 @@
-"""Tell a bare LoRA adapter, which holds none of the base's weights, from a model."""
+"""What a model's own files say of it: how PEFT scales its adapter, and which parent it has."""
 
+import math
 import re
-from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
-from tracing.models import TensorSpec
-from zkcred.errors import UnsupportedModel
-from zkcred.outputs import PathLike
+import msgspec
 
-# As PEFT, diffusers, kohya and llama.cpp name the two factors of an update.
-_FACTOR = re.compile(r"(?i)(?<![a-z])lora[._](embedding_)?((?P<down>a|down)|b|up)(?![a-z])")
+from zkcred.errors import MalformedInput, UnsupportedModel
+
+_CONFIG = "adapter_config.json"
+# Under these, the merged model is not the parent plus a scaled product of the two factors.
+_UNSUPPORTED = (
+    "use_dora", "use_qalora", "use_bdlora", "alora_invocation_tokens", "arrow_config",
+    "kasa_config", "layer_replication", "megatron_config", "monteclora_config", "target_parameters",
+)  # fmt: skip
+_LEAVE_THE_PARENT = (True, False, "gaussian", "eva", "orthogonal")  # ways to start the factors
+_NAMED_PARENTS = {
+    _CONFIG: r'"base_model_name_or_path"\s*:\s*"([^"]+)"',
+    "README.md": r"""\A---\s(?:(?!^---).)*?^base_model:[\s\['"-]*([\w./-]+)""",
+    "config.json": r'"_name_or_path"\s*:\s*"([^"]+)"',
+}
+_MOST_READ = 1 << 16
 
 
-def refuse_bare_adapter(specs: Mapping[str, TensorSpec], path: PathLike, suspect: bool) -> None:
-    """Refuse a model that holds factors of updates but not the weights that they update.
+class AdapterConfig(msgspec.Struct, frozen=True):
+    """The settings of PEFT's `LoraConfig` that decide what an adapter adds, with its defaults."""
 
-    A suspect is refused only if all its matrices pair up as low-rank factors, so that neither
-    adding an adapter nor renaming tensors gets a leak refused.
-    """
-    matrices = {name: spec for name, spec in specs.items() if len(spec.shape) > 1}
-    # The two factors of an update share a key: their names before and after the factor's word.
-    downs: dict[tuple[str, str], TensorSpec] = {}
-    ups: dict[tuple[str, str], TensorSpec] = {}
-    for name, spec in matrices.items():
-        if found := _FACTOR.search(name):
-            factors = downs if found["down"] else ups
-            factors[name[: found.start()], name[found.end() :]] = spec
-    pairs = [key for key in downs if key in ups and _is_low_rank(downs[key], ups[key])]
-    if suspect:
-        bare = 2 * len(pairs) == len(matrices)
-    else:
-        updated = ("weight", "base_layer.weight", "base.weight", "linear.weight")
-        bare = not any(module + leaf in specs for module, _ in pairs for leaf in updated)
-    if pairs and bare:
+    lora_alpha: float = 8
+    alpha_pattern: dict[str, float] | None = None
+    use_rslora: bool = False
+    fan_in_fan_out: bool = False
+
+    def scaling(self, module: str, rank: int) -> float:
+        """The factor on `up @ down`. `module` is the start of the factors' names."""
+        key = module.removeprefix("base_model.model.").rstrip(".")
+        alphas = (self.alpha_pattern or {}).items()
+        matching = (alpha for pattern, alpha in alphas if re.match(rf"(.*\.)?({pattern})$", key))
+        return next(matching, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
+
+
+def read_adapter_config(model: Path) -> AdapterConfig | None:
+    """The settings in or beside `model`, if there are any. Other methods than LoRA are refused."""
+    path = _folder_of(model) / _CONFIG
+    if not path.is_file():
+        return None
+    try:
+        settings = msgspec.json.decode(path.read_text("utf-8-sig"), type=dict[str, Any])
+        config = msgspec.convert(settings, AdapterConfig)
+        config.scaling("", 1)  # compiles the patterns
+    except (ValueError, re.error) as error:
+        raise MalformedInput(f"{path} is not a valid PEFT configuration: {error}") from error
+    causes = [f"{name}={settings[name]!r}" for name in _UNSUPPORTED if settings.get(name)]
+    if (method := settings.get("peft_type", "LORA")) != "LORA":
+        causes.append(f"peft_type={method!r}")
+    if (start := settings.get("init_lora_weights", True)) not in _LEAVE_THE_PARENT:
+        causes.append(f"init_lora_weights={start!r}")
+    if causes:
         raise UnsupportedModel(
-            f"{path} is a bare LoRA adapter, which holds none of its base model's weights; "
-            "merge it into that model first (in PEFT, merge_and_unload)"
+            f"{path} has {causes[0]}, and only plain LoRA adapters can be marked; merge it into "
+            "its parent (in PEFT, merge_and_unload), and release that model with --parent"
         )
+    return config
 
 
-def _is_low_rank(down: TensorSpec, up: TensorSpec) -> bool:
-    rank = down.shape[0]
-    return rank == up.shape[1] and rank * rank < min(down.size, up.size)
+def named_parent(model: Path) -> str | None:
+    """The model that the files of a folder say it was made from."""
+    for name, pattern in _NAMED_PARENTS.items():
+        if (model / name).is_file():
+            with (model / name).open(encoding="utf-8-sig", errors="replace") as file:
+                found = re.search(pattern, file.read(_MOST_READ), re.MULTILINE | re.DOTALL)
+            if found:
+                return found[1]
+    return None
+
+
+def _folder_of(model: Path) -> Path:
+    """A file belongs to the configuration beside it only under the name that PEFT gives it."""
+    return model.parent if model.is_file() and model.stem == "adapter_model" else model

@@ -8,7 +8,6 @@ from tracing.formats.catalogue import FORMATS
 from tracing.formats.detection import detect
 from tracing.formats.folder import read_folder
 from tracing.formats.limits import DEFAULT_LIMITS, NO_LIMITS, Limits
-from tracing.formats.lora import refuse_bare_adapter
 from tracing.formats.model_file import ModelFile
 from zkcred.errors import MalformedInput, UnsupportedModel, ZkcredError
 from zkcred.outputs import PathLike
@@ -28,7 +27,6 @@ def open_model(
         if not model:
             cause = f" ({model.skipped[0]})" if model.skipped else ""
             raise MalformedInput(f"{path} holds no tensors{cause}; give a file of model weights")
-        refuse_bare_adapter(model.specs, path, suspect)
     except ZkcredError:
         model.close()
         raise

@@ -25,6 +25,7 @@ from tracing.certificates.accusation import candidate_table
 from tracing.formats import DEFAULT_LIMITS, Limits
 from tracing.judgement import checker
 from tracing.judgement.delivery import receipt_key
+from tracing.judgement.opened_parent import check_parent, open_parent
 from tracing.judgement.opened_release import OpenedRelease, open_release
 from tracing.judgement.witnessed_log import WitnessedLog, require
 from tracing.progress import track
@@ -40,10 +41,10 @@ from tracing.records.finding import (
     verdict_for,
 )
 from tracing.records.keyed_release import KeyedRelease
-from tracing.records.readouts import CarrierReadout, shares
+from tracing.records.readouts import CarrierReadout, read_weights, reader_share, shares
 from tracing.records.receipts import parse_head
 from tracing.records.suspects import answers_model, suspect_model
-from zkcred.arrays import Model, ModelLike
+from zkcred.arrays import Model, ModelLike, as_model
 from zkcred.errors import InvalidEvidence, MalformedInput
 from zkcred.outputs import PathLike
 
@@ -86,6 +87,7 @@ def judge(
     *,
     head: str,
     answers: ArrayLike | None = None,
+    parent: ModelLike | None = None,
     limits: Limits = DEFAULT_LIMITS,
 ) -> Judgement:
     """Confirm the finding in the evidence at `path`, or raise `zkcred.InvalidEvidence`.
@@ -93,13 +95,13 @@ def judge(
     `head` should be the latest that the operator has published: only then does the judge see all
     that the registry has since logged against the finding.
     A case on weights needs the `suspect`. A case on answers to probes holds them, and `answers`
-    are compared with those.
+    are compared with those. Evidence holds any parent too, and `parent` is compared with that.
     """
     witnessed = parse_head(head)
     with open_evidence(Path(path), limits) as evidence:
         case = _Case(evidence, witnessed)
         weights = None if suspect is None else suspect_model(suspect)
-        case.match(weights, answers)
+        case.match(weights, answers, None if parent is None else as_model(parent))
         try:
             return case.confirm(weights)
         except MalformedInput as error:
@@ -129,6 +131,7 @@ class _Case:
         self.evidence, self.finding = evidence, _finding(evidence)
         self.gaps: list[str] = []
         self.cautions: list[str] = []
+        self.public_parent: str | None = None
         self.charge = log.charge(self.finding.case)
         self.moment = log.index(self.charge)
         dossier, finding = evidence.dossier, self.finding
@@ -149,7 +152,9 @@ class _Case:
             "the finding describes a suspect that is not the model of the case",
         )
 
-    def match(self, suspect: Model | None, answers: ArrayLike | None) -> None:
+    def match(self, suspect: Model | None, answers: ArrayLike | None, parent: Model | None) -> None:
+        if parent is not None:
+            self.public_parent = zkcred.digest(parent).hex()
         if self.charge.suspect and suspect is None:
             raise MalformedInput(
                 "this case is about a model's weights; give that model as the suspect"
@@ -220,13 +225,20 @@ class _Case:
             "the budget was not shared out as the releases fixed",
         )
 
-    def _read(self, release: KeyedRelease, reading: Reading, suspect: Model | None) -> Readout:
+    def _read(
+        self, release: KeyedRelease, reading: Reading, suspect: Model | None
+    ) -> CarrierReadout:
+        kind = reading.carrier
+        if reading.probes is not None:
+            return CarrierReadout(release, kind, self._read_answers(release, reading))
+        parent = open_parent(self.evidence, self.log, release, reading, self.moment)
+        read = None if suspect is None else read_weights(release, kind, suspect, parent)
+        if read is None:
+            raise InvalidEvidence(f"the {kind} carrier cannot read this suspect")
+        return read
+
+    def _read_answers(self, release: KeyedRelease, reading: Reading) -> Readout:
         carrier = release.carrier(reading.carrier)
-        if reading.probes is None:
-            readout = None if suspect is None else carrier.read(suspect)
-            if readout is None:
-                raise InvalidEvidence(f"the {reading.carrier} carrier cannot read this suspect")
-            return readout
         asked = reading.source
         probed = self.log.all(records.Probed, self.moment)
         probed = [each for each in probed if (each.release, each.carrier, each.digest) == asked]
@@ -248,13 +260,18 @@ class _Case:
         )
         for entry in entries:
             self._check_log_on(entry.name, opened)
-        read = CarrierReadout(
-            opened.release, reading.carrier, self._read(opened.release, reading, suspect)
+        read = self._read(opened.release, reading, suspect)
+        # A case from format 1 had the summing reader alone.
+        require(
+            reading.readers in (tuple(read.by_reader), ("sum",))
+            and all(entry.reader in reading.readers for entry in entries),
+            "the budget was not shared out among the carrier's readers",
         )
+        slots = [opened.holders[entry.name].slot for entry in entries]
+        self.gaps += check_parent(read, slots, self.public_parent)
         bounds = [
             self._certify(entry, opened, read, reading) for entry in track(entries, "Certifying")
         ]
-        slots = [opened.holders[entry.name].slot for entry in entries]
         strengths = read.shown_by(slots, self.log.doubts(self.moment))
         confirmed = {}
         for entry, bound, strength in zip(entries, bounds, strengths, strict=True):
@@ -306,8 +323,9 @@ class _Case:
         """The judge's own bound, from a table that was made without the accused's row."""
         code, slot, capacity = read.code, opened.holders[entry.name].slot, reading.capacity
         share = Fraction(reading.share) * code.scheme.share(entry.decoder, entry.tail)
+        share *= reader_share(entry.reader, reading.readers)
         table = candidate_table(
-            read.readout.values,
+            read.by_reader[entry.reader],
             code,
             opened.slots,
             capacity=capacity,

@@ -71,6 +71,7 @@ class Released(_Record, frozen=True, tag="released"):
     trained_on: list[str]
     leads_only: bool
     key_label: str = ""  # an input to the derivation of its key; empty in format 1
+    parent: str = ""  # the digest of the public model that the base was fine-tuned from
 
     @property
     def discloses_single_rows(self) -> bool:
@@ -79,7 +80,17 @@ class Released(_Record, frozen=True, tag="released"):
 
     def models(self) -> list[str]:
         """The digests of the stored models that a readout needs."""
-        return [self.base, *(carrier.arrays for carrier in self.carriers if carrier.arrays)]
+        arrays = (carrier.arrays for carrier in self.carriers)
+        return [self.base, *filter(None, [*arrays, self.parent])]
+
+
+class Studied(_Record, frozen=True, tag="studied"):
+    """A parent showed no marks, and was stored with what one carrier made of it."""
+
+    release: str
+    carrier: str
+    parent: str  # its digest
+    arrays: str  # their digest; empty if the carrier needs none
 
 
 class Upgraded(_Record, frozen=True, tag="upgraded"):
@@ -207,7 +218,8 @@ class Reconciled(_Record, frozen=True, tag="reconciled"):
 
 Record: TypeAlias = (
     Created | Upgraded | Enrolled | Revoked | Rekeyed | Released | Issued | Copied | Receipted
-    | Probed | Charged | CaseNotes | KeyDisclosed | Demoted | RolledBack | Reconciled | Hidden
+    | Studied | Probed | Charged | CaseNotes | KeyDisclosed | Demoted | RolledBack | Reconciled
+    | Hidden
 )  # fmt: skip
 
 decode_record = msgspec.json.Decoder[Record](Record).decode

@@ -93,10 +93,11 @@ class Accused(Named, frozen=True):
     basis: Basis = Basis.COPY_OR_ANSWERS
     numbers_to_forge: int = 0  # how many must be seen in answers to forge this much of the mark
     copies: tuple[CopyRecord, ...] = ()
+    reader: str = "sum"
 
     def as_lead(self, reason: str) -> "Lead":
         named = {field: getattr(self, field) for field in Named.__struct_fields__}
-        return Lead(**named, reason=reason, copies=self.copies)
+        return Lead(**named, reason=reason, copies=self.copies, reader=self.reader)
 
 
 class Lead(Named, frozen=True):
@@ -104,6 +105,7 @@ class Lead(Named, frozen=True):
 
     reason: str
     copies: tuple[CopyRecord, ...] = ()
+    reader: str = "sum"
 
 
 def verdict_for(accused: Sequence[Accused], leads: Sequence[Lead]) -> Verdict:
@@ -129,8 +131,10 @@ class Reading(_Sourced, frozen=True):
     positions: int
     erased: int
     coverage: Coverage
-    thresholds: tuple[Threshold, ...]
+    thresholds: tuple[Threshold, ...]  # of the first reader
     innocent: Curve
+    readers: tuple[str, ...] = ("sum",)  # which divide the share
+    parent: str | None = None  # the digest of the one that it was read with
 
     @property
     def threshold(self) -> float | None:

@@ -1,13 +1,17 @@
 """A suspect's readouts, one for each carrier that read it, and how they share a budget."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import cached_property
 from typing import TYPE_CHECKING
 
-from tracing.carriers.interface import Readout
+from msgspec.structs import replace
+
+from tracing.carriers.interface import Parent, Readout, Values
 from tracing.codes import Code, Slots
+from tracing.decoders.agreement import weigh_parts
 from tracing.records import CarrierTerms, Observation, Released
 from tracing.records.doubts import Doubts
 from tracing.records.finding import Basis
@@ -16,7 +20,12 @@ from tracing.records.keyed_release import KeyedRelease
 from zkcred.arrays import Model
 
 if TYPE_CHECKING:
-    from tracing.certificates.accusation import Accusation
+    from tracing.certificates.accusation import Accusation, Hit
+
+# Each reader's weight in a readout's share of the budget. "sum" adds up all of the evidence, and
+# "parts" weighs it by `decoders.agreement`. Colluders can mislead "parts", and a leaker who knows
+# some of its own mark can mislead "sum", so both run.
+READERS = {"sum": 9, "parts": 1}
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,7 @@ class CarrierReadout:
     readout: Readout
     observation: Observation | None = None  # with `answers`, if no weights were read
     answers: Model | None = field(default=None, repr=False)
+    parent: Parent | None = None
 
     @property
     def code(self) -> Code:
@@ -35,6 +45,33 @@ class CarrierReadout:
     def source(self) -> tuple[str, str, str | None]:
         """As a finding gives it: the release, the carrier, and the digest of any probes."""
         return self.release.name, self.kind, self.observation.probes if self.observation else None
+
+    @cached_property
+    def by_reader(self) -> dict[str, Values]:
+        """Each reader's values. Which readers run depends on the carrier and the code alone."""
+        values = {"sum": self.readout.values}
+        if self.readout.parts and self.code.scheme.law != "uniform":  # which has no lean
+            values["parts"] = weigh_parts(self.readout.parts, self.code.biases)
+        return values
+
+    def accuse(self, slots: Slots, budget: Fraction, share: Fraction) -> "Accusation":
+        """Whom the readers name. The first to name a row has the say, as only it sees inversion."""
+        from tracing.certificates.accusation import Accusation, accuse
+
+        hits: dict[int, Hit] = {}
+        leads: dict[int, Hit] = {}
+        thresholds = []
+        for reader, values in self.by_reader.items():
+            part = share * reader_share(reader, self.by_reader)
+            found = accuse(
+                values, self.code, slots, capacity=self.release.capacity, budget=budget, share=part
+            )
+            thresholds.append(found.thresholds)
+            for named, passed in ((hits, found.hits), (leads, found.leads)):
+                for hit in passed:
+                    named.setdefault(hit.slot, replace(hit, reader=reader))
+        unnamed = tuple(lead for slot, lead in leads.items() if slot not in hits)
+        return Accusation(tuple(hits.values()), unnamed, thresholds[0])
 
     def shown_by(self, slots: Sequence[int], doubts: Doubts) -> list[tuple[Basis, int]]:
         """For each certified slot, what its mark shows, and the figure that this rests on."""
@@ -46,17 +83,29 @@ class CarrierReadout:
         ]
 
 
-def shares(readers: Sequence[tuple[Released, CarrierTerms]]) -> list[Fraction]:
+def read_weights(
+    release: KeyedRelease, kind: str, suspect: Model, parent: Parent | None
+) -> CarrierReadout | None:
+    carrier = release.carrier(kind)
+    readout = carrier.read(suspect) if parent is None else carrier.read_with_parent(suspect, parent)
+    return None if readout is None else CarrierReadout(release, kind, readout, parent=parent)
+
+
+def reader_share(reader: str, readers: Iterable[str]) -> Fraction:
+    return Fraction(READERS[reader], sum(READERS[each] for each in readers))
+
+
+def shares(carriers: Sequence[tuple[Released, CarrierTerms]]) -> list[Fraction]:
     """Split a budget evenly between the releases that read a suspect, then by carriers' weights.
 
     Which carriers read a suspect depends on no innocent's row, so the others need no share.
     """
     weights: Counter[str] = Counter()
-    for release, carrier in readers:
+    for release, carrier in carriers:
         weights[release.name] += carrier.share
     return [
         Fraction(carrier.share, weights[release.name] * len(weights))
-        for release, carrier in readers
+        for release, carrier in carriers
     ]
 
 
@@ -64,13 +113,8 @@ def score_readouts(
     readouts: Sequence[CarrierReadout], issued: Mapping[str, Slots], budget: Fraction
 ) -> list[tuple[Fraction, "Accusation"]]:
     """Each readout's share of `budget`, and whom it names among its release's `issued` rows."""
-    from tracing.certificates.accusation import accuse
-
-    readers = [(each.release.terms, each.release.carrier_terms(each.kind)) for each in readouts]
-    scored = []
-    for each, share in zip(readouts, shares(readers), strict=True):
-        values, slots = each.readout.values, issued[each.release.name]
-        capacity = each.release.capacity
-        result = accuse(values, each.code, slots, capacity=capacity, budget=budget, share=share)
-        scored.append((share, result))
-    return scored
+    carriers = [(each.release.terms, each.release.carrier_terms(each.kind)) for each in readouts]
+    return [
+        (share, each.accuse(issued[each.release.name], budget, share))
+        for each, share in zip(readouts, shares(carriers), strict=True)
+    ]

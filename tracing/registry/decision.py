@@ -11,7 +11,7 @@ import numpy as np
 
 from tracing import records
 from tracing.budget import DEFAULT_BUDGET, format_budget
-from tracing.certificates.accusation import Accusation, Hit, accuse, innocent_histogram
+from tracing.certificates.accusation import Accusation, Hit, innocent_histogram
 from tracing.codes import Slots
 from tracing.records.doubts import Doubts
 from tracing.records.finding import (
@@ -27,6 +27,8 @@ from tracing.records.finding import (
 from tracing.records.readouts import CarrierReadout, score_readouts
 from tracing.registry.database import LogDamage
 from tracing.registry.log import Log
+from tracing.registry.refusals import bases_holding
+from tracing.registry.release import Release
 
 Entry = TypeVar("Entry", Accused, Lead)
 
@@ -37,8 +39,14 @@ class NewCase:
     """Turns a suspect's readouts into a finding, given the log as it stands."""
 
     def __init__(
-        self, log: Log, doubts: Doubts, readouts: Sequence[CarrierReadout], weights: str | None
+        self,
+        log: Log,
+        doubts: Doubts,
+        readouts: Sequence[CarrierReadout],
+        weights: str | None,
+        every_release: Sequence[Release],
     ) -> None:
+        self._every_release = every_release
         self.log, self.doubts, self.readouts, self.weights = log, doubts, readouts, weights
         self.releases = {each.release.name: each.release.terms for each in readouts}
         self.issued: Mapping[str, Slots] = {name: log.issued(name) for name in self.releases}
@@ -58,6 +66,8 @@ class NewCase:
             question += [demotions, *rollbacks, self.log.enrolled()]
         elif demotions:
             question.append(demotions)
+        if any(len(read.by_reader) > 1 or read.parent for read in self.readouts):
+            question.append([read.parent.digest if read.parent else "" for read in self.readouts])
         return msgspec.json.encode(question).decode()
 
     def decide(
@@ -95,10 +105,13 @@ class NewCase:
         """Sort the rows that passed into those that are certified, and those that are in doubt."""
         certified, leads = {}, []
         strengths = read.shown_by([hit.slot for hit in result.hits], self.doubts)
+        inherited = self._in_later_bases(read, result.hits)
         for hit, (basis, numbers) in zip(result.hits, strengths, strict=True):
             entry, row = self._entry(read, hit, basis, numbers), read.release.row_id(hit.slot)
             self._require_issued(entry, row)
             doubt = self.doubts.against_release(read.release.terms, row)
+            if not doubt and hit.slot in inherited:
+                doubt = f"the base of {inherited[hit.slot]} carries this recipient's mark"
             if doubt := doubt or self.doubts.against_suspect(self.weights):
                 leads.append(entry.as_lead(doubt))
             else:
@@ -107,14 +120,21 @@ class NewCase:
             leads.append(self._entry(read, hit).as_lead("its certificate exceeds the budget"))
         return certified, leads
 
+    def _in_later_bases(self, read: CarrierReadout, hits: Sequence[Hit]) -> dict[int, str]:
+        """Check the hits that a reading other than the one which screened those bases has made."""
+        new_parent = read.parent is not None and read.parent.digest != read.release.terms.parent
+        slots = [hit.slot for hit in hits if new_parent or hit.reader != "sum"]
+        names = [release.name for release in self._every_release]
+        later = self._every_release[names.index(read.release.name) + 1 :]
+        return bases_holding(later, read, slots) if slots else {}
+
     def _without_copies(
         self, read: CarrierReadout, budget: Fraction, share: Fraction
     ) -> list[Lead]:
-        slots, capacity = self.log.not_issued(read.release.terms), read.release.capacity
+        slots = self.log.not_issued(read.release.terms)
         if not len(slots):
             return []
-        values = read.readout.values
-        result = accuse(values, read.code, slots, capacity=capacity, budget=budget, share=share)
+        result = read.accuse(slots, budget, share)
         return [self._entry(read, hit).as_lead(_NO_COPY) for hit in result.hits]
 
     def _entry(
@@ -131,6 +151,7 @@ class NewCase:
             hit.bound,
             basis,
             numbers,
+            reader=hit.reader,
         )
 
     def _require_issued(self, entry: Accused, row: str) -> None:
@@ -169,7 +190,8 @@ def _reading(read: CarrierReadout, issued: int, share: Fraction, result: Accusat
     """What a finding shows of one readout."""
     values, passed = read.readout.values, [*result.hits, *result.leads]
     decoder = passed[0].decoder if passed else read.code.scheme.decoders[-1][0]
-    curve = innocent_histogram(values, read.code, decoder=decoder)
+    scored = read.by_reader[passed[0].reader] if passed else values
+    curve = innocent_histogram(scored, read.code, decoder=decoder)
     return Reading(
         *read.source,
         share=str(share),
@@ -180,4 +202,6 @@ def _reading(read: CarrierReadout, issued: int, share: Fraction, result: Accusat
         coverage=read.readout.coverage,
         thresholds=result.thresholds,
         innocent=Curve(decoder, [(round(z, 2), round(density, 4)) for z, density in curve]),
+        readers=tuple(read.by_reader),
+        parent=read.parent.digest if read.parent else None,
     )

@@ -38,6 +38,8 @@ def disclose(
     for release in opened:
         arrays = (release.carrier_terms(kind).arrays for kind in _kinds_used(finding, release))
         needed += [release.terms.base, *filter(None, arrays)]
+    sources = {entry.source for entry in finding.accused}
+    needed += [each.parent for each in finding.readings if each.parent and each.source in sources]
     models = {name: store.model(name) for name in needed}
     store.require_outside(path)
 

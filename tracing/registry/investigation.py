@@ -9,19 +9,28 @@ import msgspec
 from tracing import records
 from tracing.budget import default_budget, format_budget
 from tracing.certificates.screening import bias_chance
+from tracing.models import describe
 from tracing.records.finding import Finding
 from tracing.records.readouts import CarrierReadout
 from tracing.records.suspects import Answers, answers_model, identify
 from tracing.registry.cases import shown_finding
 from tracing.registry.decision import NewCase
 from tracing.registry.log import Log
+from tracing.registry.parents import keep_study, known_parent
 from tracing.registry.reading import read_suspect
+from tracing.registry.refusals import screen
 from tracing.registry.release import Release
 from tracing.registry.store import Store
+from tracing.updates import is_adapter
 from zkcred.arrays import Model
 from zkcred.errors import BudgetSpent, MalformedInput, UnsupportedModel
+from zkcred.model_digest import digest
 
 _CHANCE_OF_A_MARK = 1e-7  # that an unrelated model follows the biases closely enough to be scored
+_MARKED_PARENT = (
+    "the parent carries the marks of {release}, so reading with it could point to an innocent; "
+    "give the public model that the base was fine-tuned from, never a copy or the suspect"
+)
 
 
 def investigate(
@@ -31,8 +40,12 @@ def investigate(
     path: Path | None,
     answers: Sequence[Answers],
     budget: Fraction | None,
+    parent: Model | None = None,
 ) -> Finding:
-    readouts = _related_readouts(store, releases, suspect, answers)
+    if not releases:
+        raise MalformedInput("this registry has no release to trace; see `zkcred release`")
+    public = "" if parent is None else _accept_parent(store, releases, parent)
+    readouts = _related(read_suspect(store, releases, suspect, answers, public), suspect)
     if suspect is None:
         identity = identify(answers_model(answers[0].answers), answers[0].path)
     else:
@@ -45,7 +58,7 @@ def investigate(
         # Scoring holds the lock, so that the case saw exactly the records that precede it.
         with store.writing() as log:
             store.check_chain(log)
-            case = NewCase(log, store.doubts(log), readouts, weights)
+            case = NewCase(log, store.doubts(log), readouts, weights, releases)
             name = store.derive("case", case.question(list(answered), budget))[:8].hex()
             if log.finding(name) is None:
                 budget = _affordable(log, budget)
@@ -66,13 +79,36 @@ def investigate(
     return msgspec.structs.replace(shown, suspect=identity)  # a stored case may name another file
 
 
-def _related_readouts(
-    store: Store, releases: Sequence[Release], suspect: Model | None, answers: Sequence[Answers]
-) -> list[CarrierReadout]:
+def _accept_parent(store: Store, releases: Sequence[Release], parent: Model) -> str:
+    """Screen, store and study a parent for each release that it fits, and return its digest."""
+    name = digest(parent).hex()
+    others = [release for release in releases if release.terms.base != name]
+    carriers = [(release, kind) for release in others for kind in release.kinds]
+    new = [each for each in carriers if not known_parent(store, *each, name)]
+    fitting = [each for each in new if each[0].carrier(each[1]).study_parent(parent) is not None]
+    if not fitting and len(new) == len(carriers):
+        raise UnsupportedModel(
+            "the parent fits no release, so nothing was traced or charged; "
+            "give the public model that the base was fine-tuned from, or no --parent"
+        )
+    if not fitting:
+        return name
+    with store.drafts() as drafts:
+        name = drafts.add_model(parent)
+        # Nothing will be built on this model, and it may be a suspect that was given by mistake.
+        # So a refusal demotes nobody.
+        with drafts.model(name) as stored:
+            unproven = [release for release in releases if release.terms.parent != name]
+            screen(store, unproven, stored, refusal=_MARKED_PARENT, remember=False)
+        drafts.keep()
+    for release, kind in fitting:
+        studied = release.carrier(kind).study_parent(store.model(name))
+        keep_study(store, release, kind, name, studied or {})
+    return name
+
+
+def _related(readouts: list[CarrierReadout], suspect: Model | None) -> list[CarrierReadout]:
     """Those that resemble a base, or that show some mark although they do not. No row is used."""
-    if not releases:
-        raise MalformedInput("this registry has no release to trace; see `zkcred release`")
-    readouts = read_suspect(store, releases, suspect, answers)
     related = [
         each
         for each in readouts
@@ -80,6 +116,11 @@ def _related_readouts(
     ]
     if related:
         return related
+    if not readouts and suspect is not None and is_adapter(describe(suspect)):
+        raise UnsupportedModel(
+            "this LoRA adapter matches no release, so nothing was traced or charged; if it was "
+            "extracted from a copy, give the model that it applies to as --parent"
+        )
     fault = (
         f"this model has the shapes of {readouts[0].release.name}, but its weights fit no base"
         if readouts

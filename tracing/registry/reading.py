@@ -5,8 +5,9 @@ from typing import cast
 
 from tracing import records
 from tracing.carriers.probing import ProbedCarrier
-from tracing.records.readouts import CarrierReadout
+from tracing.records.readouts import CarrierReadout, read_weights
 from tracing.records.suspects import Answers, answers_model, probes_digest
+from tracing.registry.parents import known_parent, own_parent
 from tracing.registry.release import Release
 from tracing.registry.store import Store
 from zkcred.arrays import Model
@@ -15,9 +16,16 @@ from zkcred.model_digest import digest
 
 
 def read_suspect(
-    store: Store, releases: Sequence[Release], weights: Model | None, answers: Sequence[Answers]
+    store: Store,
+    releases: Sequence[Release],
+    weights: Model | None,
+    answers: Sequence[Answers],
+    parent: str = "",
 ) -> list[CarrierReadout]:
-    """One readout for each carrier of `releases` that reads the answers or the weights."""
+    """One readout for each carrier of `releases` that reads the answers or the weights.
+
+    `parent` is a digest. Where it was studied, it takes the place of a release's own parent.
+    """
     answered: dict[records.Observation, Model] = {}
     for given in answers:
         stored = answers_model(given.answers)
@@ -27,16 +35,15 @@ def read_suspect(
     readouts = [
         readout for pair in answered.items() for readout in _read_answers(store, releases, *pair)
     ]
-    return readouts if weights is None else readouts + _read_weights(releases, weights)
-
-
-def _read_weights(releases: Sequence[Release], weights: Model) -> list[CarrierReadout]:
-    return [
-        CarrierReadout(release, kind, readout)
-        for release in releases
-        for kind in release.kinds
-        if (readout := release.carrier(kind).read(weights))
-    ]
+    if weights is None:
+        return readouts
+    for release in releases:
+        for kind in release.kinds:
+            chosen = known_parent(store, release, kind, parent) if parent else None
+            public = chosen or own_parent(store, release, kind)
+            if readout := read_weights(release, kind, weights, public):
+                readouts.append(readout)
+    return readouts
 
 
 def _read_answers(

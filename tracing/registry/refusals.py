@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tracing import records
+from tracing.records.readouts import CarrierReadout, read_weights
 from tracing.records.suspects import Answers
 from tracing.registry.reading import read_suspect
 from tracing.registry.release import Release
@@ -66,7 +67,7 @@ def _marked_rows(
             sources = {name: release for name, release in sources.items() if len(slots[name])}
     if not sources:
         return {}
-    from tracing.certificates.screening import find_marks
+    from tracing.certificates.screening import find_marks, rows_standing_out
 
     marked: dict[Release, set[int] | None] = {}
     for each in read_suspect(store, list(sources.values()), base, answers):
@@ -74,7 +75,28 @@ def _marked_rows(
         if found := find_marks(each.readout.values, each.code, slots[release.name]):
             earlier = marked.get(release, set())
             marked[release] = None if found.others or earlier is None else earlier | {*found.slots}
+        if "parts" in each.by_reader and (known := marked.get(release, set())) is not None:
+            rows = rows_standing_out(each.by_reader["parts"], each.code, slots[release.name])
+            if rows:
+                marked[release] = known | {*rows}
     return marked
+
+
+def bases_holding(
+    later: Sequence[Release], read: CarrierReadout, slots: list[int]
+) -> dict[int, str]:
+    """For each of the slots whose mark is in the base of a `later` release, that release's name.
+
+    Those bases were screened, but perhaps before this reader or this parent was known.
+    """
+    from tracing.certificates.screening import rows_standing_out
+
+    holding: dict[int, str] = {}
+    for release in later:
+        if found := read_weights(read.release, read.kind, release.base, read.parent):
+            for values in found.by_reader.values():
+                holding |= dict.fromkeys(rows_standing_out(values, read.code, slots), release.name)
+    return holding
 
 
 def _demote(store: Store, release: Release, slots: set[int] | None, model: str) -> str | None:

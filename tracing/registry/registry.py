@@ -21,6 +21,7 @@ from tracing.registry.cases import shown_finding
 from tracing.registry.filing import file_receipt
 from tracing.registry.log import Log, Recipient
 from tracing.registry.names import clean_name, name_key, require_unmistakable
+from tracing.registry.parents import ask_for_parent
 from tracing.registry.refusals import screen
 from tracing.registry.release import Release
 from tracing.registry.releasing import make_release
@@ -197,6 +198,8 @@ class Registry:
         capacity: int | None = None,
         trained_on: str | Iterable[str] = (),
         exclude: str | Iterable[str] = (),
+        parent: ModelLike | None = None,
+        strength: float = 1.0,
         scheme: Scheme | None = None,
         plans: Sequence[Plan] | None = None,
         leads_only: bool = False,
@@ -206,15 +209,22 @@ class Registry:
         """Store an unmarked base, and commit to how its copies are marked and traced.
 
         `trained_on` names releases whose copies went into this base; they give leads only from now
-        on. `exclude` holds glob patterns of tensors to leave unmarked. `scheme` replaces the code
+        on. `exclude` holds glob patterns of tensors to leave unmarked. `parent` is the public model
+        that `state` was fine-tuned from or, if that is a LoRA adapter, applies to. `strength`
+        scales the mark. `scheme` replaces the code
         planned for `colluders`, and `plans` replaces the spread carrier altogether. `answers` are
         the base's own to older releases' probes, and show marks that its weights do not.
         """
         name, capacity = clean_name(name), self.choose_capacity(capacity)
+        public = None if parent is None else as_model(parent)
+        source = state.path if isinstance(state, ModelFile) else None
         if plans is None:
-            plans = [spread_plan(scheme or plan_scheme(capacity, colluders), _texts(exclude))]
-        elif scheme or exclude:
-            raise MalformedInput("with `plans`, give the scheme and exclusions in each plan")
+            scheme = scheme or plan_scheme(capacity, colluders)
+            plans = [spread_plan(scheme, _texts(exclude), strength, public, source)]
+        elif scheme or exclude or strength != 1:
+            raise MalformedInput("with `plans`, give the scheme, exclusions and strength in each")
+        if public is None and isinstance(state, ModelFile):
+            ask_for_parent(state)
         make_release(
             self._store,
             as_model(state),
@@ -226,6 +236,7 @@ class Registry:
             answers=answers,
             leads_only=leads_only,
             layout=layout or (state.layout if isinstance(state, ModelFile) else None),
+            parent=public,
         )
         return self.get_release(name)
 
@@ -310,21 +321,26 @@ class Registry:
         *,
         answers: Answers | Sequence[Answers] = (),
         budget: BudgetLike | None = None,
+        parent: ModelLike | None = None,
     ) -> Finding:
         """Charge `budget`, the chance of naming any innocent, and score every release that fits.
 
         By default that is 1e-6, or less as what is left of the total runs low.
-        The same question again returns the stored case, free.
+        The same question again returns the stored case, free. `parent` is the public model that a
+        base was fine-tuned from; a release that was made with one needs none here.
         """
         from tracing.registry.investigation import investigate
 
         answers = [answers] if isinstance(answers, Answers) else answers
         if suspect is None and not answers:
             raise MalformedInput("there is nothing to trace; give a model, or answers to probes")
+        if suspect is None and parent is not None:
+            raise MalformedInput("a parent helps to read weights only; give a suspect too")
+        public = None if parent is None else as_model(parent)
         weights = None if suspect is None else suspect_model(suspect)
         path = suspect.path if isinstance(suspect, ModelFile) else None
         asked = None if budget is None else parse_budget(budget)
-        return investigate(self._store, self.releases(), weights, path, answers, asked)
+        return investigate(self._store, self.releases(), weights, path, answers, asked, public)
 
     def finding(self, case: str) -> Finding:
         with self._store.reading() as log:

@@ -41,6 +41,7 @@ def make_release(
     answers: Sequence[Answers],
     leads_only: bool,
     layout: Layout | None,
+    parent: Model | None = None,
 ) -> None:
     kinds = [plan.kind for plan in plans]
     if not kinds or len(set(kinds)) < len(kinds):
@@ -62,6 +63,7 @@ def make_release(
         with drafts.model(digest) as base, _declaring(store, trained_on, name, digest):
             undeclared = [release for release in older if release.name not in trained_on]
             inherited = screen(store, undeclared, base, answers, refusal=_REFUSAL)
+            public = "" if parent is None else _add_parent(store, drafts, undeclared, parent)
             carriers = [_fit(plan, base, key, drafts) for plan in plans]
         record = records.Released(
             name=name,
@@ -73,11 +75,20 @@ def make_release(
             trained_on=sorted([*trained_on, *inherited]),
             leads_only=leads_only,
             key_label=label,
+            parent=public,
         )
         with store.writing() as log:
             _require_new(log, store.doubts(log), name, exclusive)
             drafts.keep()
             log.append(record)
+
+
+def _add_parent(store: Store, drafts: Drafts, older: Sequence[Release], parent: Model) -> str:
+    digest = drafts.add_model(parent)
+    with drafts.model(digest) as stored:
+        others = [release for release in older if release.terms.parent != digest]
+        screen(store, others, stored, refusal=_REFUSAL.replace("this model", "the parent"))
+    return digest
 
 
 def _key_label(doubts: Doubts, plans: Sequence[Plan]) -> str:

@@ -98,12 +98,14 @@ def verify(folder: Path) -> None:
         if table := log.first_fault():
             raise damaged(store.folder, f"its {table} table disagrees with the hash chain")
         releases, charges = log.all(records.Released), log.all(records.Charged)
+        studies = log.all(records.Studied)
         for charge in charges:
             committed_text(store, log, charge)
         for receipt in log.all(records.Receipted):
             if records.proof_hash(log.proof(receipt.proof) or b"") != receipt.proof:
                 raise damaged(store.folder, f"a receipt of {receipt.name!r} has changed")
     models = [seen.answers for charge in charges for seen in charge.observations]
+    models += [name for each in studies for name in (each.parent, each.arrays) if name]
     for release in releases:
         models += release.models()
         if release.layout:

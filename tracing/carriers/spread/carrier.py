@@ -1,39 +1,26 @@
 """The spread carrier as the registry sees it."""
 
-from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 
 import msgspec
 
 from tracing.alignment import align
-from tracing.carriers.interface import Carrier, Context, Embedding, Fitted, Readout, Row
+from tracing.carriers.interface import Carrier, Context, Embedding, Parent, Readout, Row
+from tracing.carriers.spread.adapter import adapted_modules, find_targets
+from tracing.carriers.spread.adapter_reading import read_adapter
+from tracing.carriers.spread.directions import find_directions
 from tracing.carriers.spread.disguises import undisguised
+from tracing.carriers.spread.extracted import with_adapters_merged
 from tracing.carriers.spread.marking import mark
-from tracing.carriers.spread.pattern import SignEstimator
-from tracing.carriers.spread.reading import read_into
-from tracing.carriers.spread.sites import SpreadSettings, load_sites, store_sites
-from tracing.carriers.spread.survey import survey
+from tracing.carriers.spread.reading import read_in_parts
+from tracing.carriers.spread.sites import AdapterSettings, SpreadSettings, load_sites
+from tracing.models import describe
+from tracing.updates import is_adapter
 from zkcred.arrays import Model
-from zkcred.errors import MalformedInput
 
-_STRONGEST = 10
 _WELL_EXPLAINED = 0.7
 _CLEAR_GAIN = 0.1  # in the share explained; a smaller one is no evidence of a disguise
-
-
-def fit(
-    base: Model, key: bytes, length: int, *, exclude: Iterable[str] = (), strength: float = 1
-) -> Fitted:
-    """Choose the tensors and amplitudes for a code of `length` positions, or refuse the base.
-
-    `exclude` holds glob patterns of the names of tensors to leave alone. `strength` scales the
-    whole mark, trading accuracy against robustness.
-    """
-    if not 0 < strength <= _STRONGEST:
-        raise MalformedInput(f"strength is above 0 and at most {_STRONGEST}, not {strength}")
-    sites = survey(base, length, exclude)
-    scaled = [replace(site, rows=site.rows * float(strength)) for site in sites]
-    return store_sites(scaled, SpreadCarrier.version)
 
 
 class SpreadCarrier(Carrier):
@@ -41,18 +28,44 @@ class SpreadCarrier(Carrier):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.sites = load_sites(self.stored_settings(SpreadSettings), self.arrays)
+        settings = self.stored_settings(SpreadSettings)
+        self.sites = load_sites(settings, self.arrays)
+        self._adapter = settings.adapter or AdapterSettings()
+
+    @cached_property
+    def marks_adapter(self) -> bool:
+        return is_adapter(describe(self.context.base))
 
     def embed(self, model: Model, row: Row) -> Embedding:
         return mark(model, self.sites, self.context.key, row)
 
+    def study_parent(self, parent: Model) -> Model | None:
+        if not self.marks_adapter:
+            return find_directions(self.context.base, self.sites, parent)
+        modules = adapted_modules(self.context.base, self._adapter)
+        return {} if find_targets(modules, self._adapter, parent) else None
+
     def read(self, suspect: Model) -> Readout | None:
+        return self._read_any(suspect, None)
+
+    def read_with_parent(self, suspect: Model, parent: Parent) -> Readout | None:
+        return self._read_any(suspect, parent)
+
+    def _read_any(self, suspect: Model, parent: Parent | None) -> Readout | None:
+        if not self.marks_adapter:
+            return self._read_weights(suspect, parent)
+        frozen = None if parent is None else parent.load()
+        products = read_adapter(self.context, self.sites, self._adapter, suspect, frozen)
+        # Factors whose names no longer say what they are can still be found as weights.
+        return products or self._read_weights(suspect, None)
+
+    def _read_weights(self, suspect: Model, parent: Parent | None) -> Readout | None:
         """Read the suspect as it is or without its disguises, whichever fits the base better."""
-        plain = self._read(suspect)
+        plain = self._read_aligned(suspect, parent)
         if _explained(plain) > _WELL_EXPLAINED:
             return plain
         cleaned = undisguised(suspect, sum(site.size for site in self.sites) // 2)
-        other = None if cleaned is None else self._read(cleaned)
+        other = None if cleaned is None else self._read_aligned(cleaned, parent)
         if other is None or _explained(other) <= _explained(plain):
             return plain
         if _explained(other) < max(_explained(plain), 0) + _CLEAR_GAIN:
@@ -60,14 +73,14 @@ class SpreadCarrier(Carrier):
         notes = (*other.coverage.notes, "offsets or extreme scales")
         return replace(other, coverage=msgspec.structs.replace(other.coverage, notes=notes))
 
-    def _read(self, suspect: Model) -> Readout | None:
-        context = self.context
-        aligned = align(context.base, suspect, [name for site in self.sites for name in site.names])
+    def _read_aligned(self, suspect: Model, parent: Parent | None) -> Readout | None:
+        base = self.context.base
+        aligned = align(base, suspect, [name for site in self.sites for name in site.names])
+        if parent is not None:
+            aligned = with_adapters_merged(base, self.sites, suspect, aligned, parent)
         if aligned is None:
             return None
-        estimator = SignEstimator(context.key, context.length)
-        coverage = read_into([estimator], context.base, aligned, self.sites, context.key)
-        return Readout(estimator.values(), coverage, estimator.precision(), aligned.related)
+        return read_in_parts(self.context, aligned, self.sites, parent.studied if parent else {})
 
 
 def _explained(readout: Readout | None) -> float:

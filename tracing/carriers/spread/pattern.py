@@ -48,6 +48,11 @@ class SignEstimator:
         words, shifts = pattern.words(start, count), pattern.shifts(start, count)
         kernels.correlate(evidence.ravel(), precision.ravel(), words, shifts, start, self.sums)
 
+    def take_sums(self) -> Values:
+        """The sums so far. The estimator starts again from nothing."""
+        taken, self.sums = self.sums, np.zeros_like(self.sums)
+        return taken
+
     def precision(self) -> Values:
         energies: Values = self.sums[1]
         return energies

@@ -1,21 +1,71 @@
 """Recover a row's signs from a suspect that is already in the base's layout."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from tracing.alignment import Alignment
-from tracing.carriers.interface import Coverage
+from tracing.carriers.interface import Context, Coverage, Readout
 from tracing.carriers.spread import kernels
 from tracing.carriers.spread.bands import bands
+from tracing.carriers.spread.directions import BANDS, in_bands, residual, stored_directions
 from tracing.carriers.spread.floats import widen
+from tracing.carriers.spread.parts import PartSums
 from tracing.carriers.spread.pattern import SignEstimator
-from tracing.carriers.spread.sites import Site, inverse
+from tracing.carriers.spread.sites import Floats, Site, inverse
 from tracing.derivation import derive, keystream
 from tracing.progress import track
 from zkcred.arrays import Array, Model
 
 _SAMPLED_ROWS = 128  # fitting a column on this many adds under 1% to the residual's variance
+
+
+class Weigher:
+    """Takes the rescaled base from the suspect, and weights what is left by its inverse variance.
+
+    `key` only picks the rows that the columns are fitted on, so that a leaker cannot aim at them.
+    """
+
+    def __init__(self, base: Model, suspect: Alignment, sites: Sequence[Site], key: bytes) -> None:
+        self._base, self._suspect, self._sites = base, suspect, sites
+        tallest = max(site.shape[0] for site in sites)
+        self._ranks = keystream(derive(key, "spread", "sample"), 4 * tallest).view("<u4")
+        # `_agreeing` counts each weight that was read by how well its row fits the base.
+        self._read, self._agreeing = 0, 0.0
+
+    def found_sites(self) -> Iterable[Site]:
+        return track([site for site in self._sites if self._name(site)], "Reading")
+
+    def _name(self, site: Site) -> str:
+        return next((name for name in site.names if name in self._suspect), "")
+
+    def weigh(
+        self, site: Site, whole: Floats | None = None
+    ) -> Iterator[tuple[int, Floats, Floats]]:
+        """The arguments of `SignEstimator.add`, for a few rows at a time.
+
+        They are gathered in `whole`, if that is given: the evidence, and then the precisions.
+        """
+        name = self._name(site)
+        reference, matrix = (each[name].reshape(site.shape) for each in (self._base, self._suspect))
+        inverse_columns = inverse(site.columns)
+        sample = _sample(matrix, self._ranks[: len(matrix)])
+        columns = kernels.fit_columns(
+            widen(reference[sample]), widen(matrix[sample]), site.rows[sample], inverse_columns
+        )
+        for band in bands(site.shape):
+            weights, found = widen(reference[band]), widen(matrix[band])
+            out = np.empty((2, *weights.shape), np.float32) if whole is None else whole[:, band]
+            read, agreeing = kernels.weigh(
+                weights, found, site.rows[band], inverse_columns, columns, out[0], out[1]
+            )
+            self._read += read
+            self._agreeing += agreeing
+            yield site.start + band.start * site.shape[1], out[0], out[1]
+
+    def coverage(self) -> Coverage:
+        total, fit = sum(site.size for site in self._sites), self._agreeing / max(self._read, 1)
+        return Coverage("weights", self._read, total, fit, self._suspect.notes)
 
 
 def read_into(
@@ -25,34 +75,42 @@ def read_into(
     sites: Sequence[Site],
     key: bytes,
 ) -> Coverage:
-    """Give the estimators the suspect less the rescaled base, weighted by its inverse variance.
-
-    `key` only picks the rows that the columns are fitted on, so that a leaker cannot aim at them.
-    """
-    ranks = keystream(derive(key, "spread", "sample"), 4 * max(s.shape[0] for s in sites))
-    # `agreeing` counts each weight that was read by the share of its row that the base explains.
-    read, agreeing = 0, 0.0
-    for site in track(sites, "Reading"):
-        name = next((name for name in site.names if name in suspect), None)
-        if name is None:
-            continue
-        reference, matrix = (model[name].reshape(site.shape) for model in (base, suspect))
-        inverse_columns = inverse(site.columns)
-        sample = _sample(matrix, ranks.view("<u4")[: len(matrix)])
-        columns = kernels.fit_columns(
-            widen(reference[sample]), widen(matrix[sample]), site.rows[sample], inverse_columns
-        )
-        for band in bands(site.shape):
-            weights, found = widen(reference[band]), widen(matrix[band])
-            evidence, precision = np.empty((2, *weights.shape), np.float32)
-            band_read, band_agreeing = kernels.weigh(
-                weights, found, site.rows[band], inverse_columns, columns, evidence, precision
-            )
-            read, agreeing = read + band_read, agreeing + band_agreeing
+    """Give each estimator every weight's evidence."""
+    weigher = Weigher(base, suspect, sites, key)
+    for site in weigher.found_sites():
+        for weighed in weigher.weigh(site):
             for estimator in estimators:
-                estimator.add(site.start + band.start * site.shape[1], evidence, precision)
-    total = sum(site.size for site in sites)
-    return Coverage("weights", read, total, agreeing / max(read, 1), suspect.notes)
+                estimator.add(*weighed)
+    return weigher.coverage()
+
+
+def read_in_parts(
+    context: Context, suspect: Alignment, sites: Sequence[Site], directions: Model
+) -> Readout:
+    """Read each site as a part and, where it has `directions`, each of their bands too."""
+    weigher = Weigher(context.base, suspect, sites, context.key)
+    parts = PartSums(context.key, context.length, sites, BANDS if directions else 1)
+    estimator = SignEstimator(context.key, context.length)
+    for site in weigher.found_sites():
+        tuned = stored_directions(directions, site)
+        whole = None if tuned is None else np.empty((2, *site.shape), np.float32)
+        for weighed in weigher.weigh(site, whole):
+            estimator.add(*weighed)
+        rest = estimator.take_sums()
+        if tuned is not None and whole is not None:
+            energies = rest[1].copy()
+            factors = in_bands(site, tuned, residual(site, *whole))
+            for band, (up, down, share) in enumerate(factors):
+                for rows in bands(site.shape):
+                    precision = whole[1, rows]
+                    start = site.start + rows.start * site.shape[1]
+                    estimator.add(start, up[rows] @ down * precision, precision)
+                sums = estimator.take_sums()
+                sums[1] = share * energies
+                parts.add(site, band, sums)
+                rest -= sums
+        parts.add(site, -1, rest)
+    return parts.readout(weigher.coverage(), parts.whole.precision(), suspect.related)
 
 
 def _sample(matrix: Array, ranks: Array) -> Array | slice:

@@ -55,13 +55,24 @@ def inverse(scales: Floats) -> Floats:
     return np.divide(1, scales, out=np.zeros_like(scales), where=scales > 0)
 
 
-class SpreadSettings(msgspec.Struct, frozen=True):
+class AdapterSettings(msgspec.Struct, frozen=True):
+    """How a base that is a LoRA adapter is merged."""
+
+    scalings: dict[str, float] = {}  # by module; 1 for any other
+    fan_in_fan_out: bool = False  # whether the parent's square matrices are transposed
+
+
+class SpreadSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     version: int
     sites: list[tuple[tuple[str, ...], int, int, Grid]]
+    adapter: AdapterSettings | None = None
 
 
-def store_sites(sites: Sequence[Site], version: int) -> Fitted:
-    settings = SpreadSettings(version, [(site.names, *site.shape, site.grid) for site in sites])
+def store_sites(
+    sites: Sequence[Site], version: int, adapter: AdapterSettings | None = None
+) -> Fitted:
+    places = [(site.names, *site.shape, site.grid) for site in sites]
+    settings = SpreadSettings(version, places, adapter)
     scales = np.concatenate([part for site in sites for part in (site.rows, site.columns)])
     return Fitted(msgspec.to_builtins(settings), {"scales": scales})
 

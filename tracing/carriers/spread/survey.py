@@ -1,7 +1,7 @@
 """Choose from the base alone which tensors carry the mark, and how strongly."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
@@ -16,7 +16,7 @@ from tracing.carriers.spread.sites import Floats, Grid, Site, inverse, matrix_sh
 from tracing.models import describe, is_float
 from tracing.planner import plan_scheme
 from tracing.progress import track
-from zkcred.arrays import Array, Model
+from zkcred.arrays import Array, LazyModel, Model
 from zkcred.errors import MalformedInput, UnsupportedModel
 from zkcred.model_digest import tensor_digest
 
@@ -26,6 +26,8 @@ _ENERGY_PER_POSITION = 0.125  # takes over for very long codes
 _WEAKEST = 0.004  # for large models: under int8's rounding error, and near bfloat16's step
 _STRONGEST = 0.1
 _STRONGEST_OUTER = 0.06
+_STRONGEST_FACTOR = 0.08
+_LEAST_SHARE = 1 / 3  # of the energy, for a fine-tune that left most weights as they were
 
 _WEIGHTS_PER_POSITION = 4
 _FEWEST_CHANNELS = 4
@@ -41,17 +43,62 @@ class _Matrix:
     columns: Floats = field(repr=False)
 
 
-def survey(base: Model, length: int, exclude: Iterable[str] = ()) -> list[Site]:
-    """The sites for a code of `length` positions, or a refusal with the settings that would fit."""
+def survey(
+    base: Model, length: int, exclude: Iterable[str] = (), frozen: Set[str] = frozenset()
+) -> list[Site]:
+    """The sites for a code of `length` positions, or a refusal with the settings that would fit.
+
+    The `frozen` tensors equal a public model's, so a leaker could swap them back.
+    """
     excluded = _excluded(base, exclude)
-    matrices = _matrices(base)
+    matrices = _matrices(base, _FEWEST_CHANNELS)
     outer = find_outer({names: matrix.shape for names, matrix in matrices.items()})
     allowed = {names: m for names, m in matrices.items() if excluded.isdisjoint(names)}
-    _require_unquantised(allowed, outer, _integers(base, excluded))
-    usable = {names: matrix for names, matrix in allowed.items() if matrix.grid}
-    _require_room(sum(matrix.nonzero for matrix in usable.values()), length, bool(excluded))
+    tuned = {names: matrix for names, matrix in allowed.items() if frozen.isdisjoint(names)}
+    if allowed and not tuned:
+        raise UnsupportedModel(
+            "every matrix of this model equals the parent's, so a leaker could replace all that "
+            "is marked; check that the parent is the model from before the fine-tuning"
+        )
+    _require_unquantised(tuned, outer, _integers(base, excluded))
+    usable = {names: matrix for names, matrix in tuned.items() if matrix.grid}
+    _require_room(_weights(usable), length, bool(excluded))
+    # The whole of the usual mark, in a few tensors, would cost several times more accuracy.
+    inner = {names: matrix for names, matrix in allowed.items() if names not in outer}
+    left_alone = _weights({names: m for names, m in inner.items() if names not in tuned})
+    share = max(1 - left_alone / max(_weights(inner), 1), _LEAST_SHARE)
+    return _sites(usable, _strengths(usable, outer, length, share * _energy(length)))
+
+
+def survey_factors(
+    base: Model, length: int, exclude: Iterable[str], factors: Set[str], merged: float | None
+) -> list[Site]:
+    """The sites of an adapter: its `factors`, all at one strength.
+
+    `merged` is the energy that a strength of 1 has once it is merged into the parent. An adapter
+    is small beside its parent, so its mark is made stronger, to outlast the parent's rounding.
+    """
+    wanted = factors - _excluded(base, exclude)
+    matrices = _matrices(LazyModel(sorted(wanted), base.__getitem__), fewest_channels=1)
+    _require_unquantised(matrices, set(), {})
+    usable = {names: matrix for names, matrix in matrices.items() if matrix.grid}
+    _require_room(_weights(usable), length, wanted != factors)
+    unmerged = _energy(length) / _weights(usable)
+    square = max(unmerged, _LEAST_SHARE * _energy(length) / merged) if merged else unmerged
+    return _sites(usable, dict.fromkeys(usable, min(math.sqrt(square), _STRONGEST_FACTOR)))
+
+
+def _weights(matrices: Mapping[Names, _Matrix]) -> int:
+    return sum(matrix.nonzero for matrix in matrices.values())
+
+
+def _energy(length: int) -> float:
+    return max(_ENERGY, _ENERGY_PER_POSITION * length)
+
+
+def _sites(matrices: Mapping[Names, _Matrix], strengths: Mapping[Names, float]) -> list[Site]:
     sites, start = [], 0
-    for names, strength in sorted(_strengths(usable, outer, length).items()):
+    for names, strength in sorted(strengths.items()):
         matrix = matrices[names]
         assert matrix.grid
         sites.append(Site(names, start, matrix.grid, matrix.rows * strength, matrix.columns))
@@ -72,7 +119,7 @@ def _excluded(base: Model, patterns: Iterable[str]) -> set[str]:
     return excluded
 
 
-def _matrices(base: Model) -> dict[Names, _Matrix]:
+def _matrices(base: Model, fewest_channels: int) -> dict[Names, _Matrix]:
     """Every distinct matrix of learnt weights, under all the names that it has."""
     names: dict[bytes, list[str]] = {}
     found: dict[bytes, _Matrix | None] = {}
@@ -80,7 +127,7 @@ def _matrices(base: Model) -> dict[Names, _Matrix]:
         tensor = base[name]
         if not is_float(tensor.dtype):
             continue
-        if tensor.ndim < 2 or min(matrix_shape(tensor.shape)) < _FEWEST_CHANNELS:
+        if tensor.ndim < 2 or min(matrix_shape(tensor.shape)) < fewest_channels:
             _require_finite(name, widen(tensor), mask=tensor)
             continue
         digest = tensor_digest(tensor)
@@ -206,13 +253,12 @@ def _fitting_settings(longest: int) -> str | None:
 
 
 def _strengths(
-    matrices: Mapping[Names, _Matrix], outer: set[Names], length: int
+    matrices: Mapping[Names, _Matrix], outer: set[Names], length: int, energy: float
 ) -> dict[Names, float]:
     """Share the energy so that a strength grows with the square root of its tensor's size.
 
     Outer matrices are added, largest first, only while the inner ones are too small alone.
     """
-    energy = max(_ENERGY, _ENERGY_PER_POSITION * length)
     sizes = {names: matrix.nonzero for names, matrix in matrices.items()}
     chosen = [names for names in sizes if names not in outer]
     weights = sum(sizes[names] for names in chosen)

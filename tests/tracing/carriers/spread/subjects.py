@@ -8,7 +8,8 @@ import numpy as np
 
 from tests.seeds import shifted_key
 from tracing.carriers.interface import Context
-from tracing.carriers.spread.carrier import SpreadCarrier, fit
+from tracing.carriers.spread.carrier import SpreadCarrier
+from tracing.carriers.spread.fitting import fit
 from tracing.certificates.accusation import accuse
 from tracing.codes import Code
 from tracing.derivation import derive

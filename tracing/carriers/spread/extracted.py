@@ -1,0 +1,46 @@
+"""Read a whole model's mark from an adapter that a leaker extracted: its copy less the parent."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tracing.alignment import Alignment, align
+from tracing.carriers.interface import Parent
+from tracing.carriers.spread.directions import stored_directions
+from tracing.carriers.spread.floats import widen
+from tracing.carriers.spread.sites import Site
+from tracing.models import describe
+from tracing.updates import factor_pairs, match_updates
+from zkcred.arrays import Array, Model
+
+
+def with_adapters_merged(
+    base: Model, sites: Sequence[Site], suspect: Model, aligned: Alignment | None, parent: Parent
+) -> Alignment | None:
+    """Add the suspect's adapters to its `aligned` weights or, where it has none, to the parent's.
+
+    Each is scaled to bring the sum nearest to the base, so an adapter that is a decoy adds nothing.
+    """
+    if not factor_pairs(describe(suspect)):
+        return aligned
+    wanted = {
+        site.names[0]: tuned.update()
+        for site in sites
+        if (tuned := stored_directions(parent.studied, site))
+    }
+    found = match_updates(suspect, wanted)
+    public = align(base, parent.load(), list(found)) if found else None
+    if public is None:
+        return aligned
+    own: Model = aligned if aligned is not None and aligned.related else {}
+
+    def fetch(name: str) -> Array:
+        tensor = own[name] if name in own else public[name]
+        for update in found.get(name, ()):
+            change = update.matrix().reshape(tensor.shape)  # of length 1
+            missing = np.nan_to_num(widen(base[name]) - widen(tensor), posinf=0, neginf=0)
+            tensor = widen(tensor) + np.vdot(change, missing) * change
+        return tensor
+
+    notes = [*getattr(own, "notes", ()), "extracted as an adapter"]
+    return Alignment([*own, *public], fetch, notes, related=True)

@@ -1,0 +1,64 @@
+"""Parents as the registry keeps them: stored once, and studied once for each release."""
+
+import logging
+from functools import partial
+
+from tracing import records
+from tracing.carriers.interface import Parent
+from tracing.formats import ModelFile
+from tracing.formats.lora import named_parent
+from tracing.registry.release import Release
+from tracing.registry.store import Store
+from tracing.updates import is_adapter
+from zkcred.arrays import Model
+from zkcred.errors import UnsupportedModel
+
+
+def ask_for_parent(base: ModelFile) -> None:
+    """Speak up when a model that has a parent is released without it. An adapter is refused."""
+    named = named_parent(base.path)
+    if is_adapter(base.specs):
+        raise UnsupportedModel(
+            f"{base.path} is a LoRA adapter, which leaks best when merged into the model that it "
+            f"applies to; give that model{f', {named!r},' if named else ''} as --parent"
+        )
+    if named:
+        logging.getLogger("zkcred").warning(
+            "This model's files say that it was made from %r. If others can get that model, give "
+            "it as --parent, here or to `trace`: a leaker can use it to strip the mark.",
+            named,
+        )
+
+
+def known_parent(store: Store, release: Release, kind: str, digest: str) -> Parent | None:
+    """The parent with this digest, if it was studied for this carrier before."""
+    with store.reading() as log:
+        known = log.all(records.Studied, release=release.name, carrier=kind, parent=digest)
+    if not known:
+        return None
+    studied = store.model(known[0].arrays) if known[0].arrays else {}
+    return Parent(digest, partial(store.model, digest), studied)
+
+
+def own_parent(store: Store, release: Release, kind: str) -> Parent | None:
+    """The parent that the release was made with. It is studied when it is first needed."""
+    digest = release.terms.parent
+    if not digest:
+        return None
+    if known := known_parent(store, release, kind, digest):
+        return known
+    studied = release.carrier(kind).study_parent(store.model(digest))
+    return None if studied is None else keep_study(store, release, kind, digest, studied)
+
+
+def keep_study(
+    store: Store, release: Release, kind: str, digest: str, studied: Model
+) -> Parent | None:
+    """Store and log what a carrier made of a parent, which is itself stored already."""
+    with store.drafts() as drafts:
+        arrays = drafts.add_model(studied) if studied else ""
+        with store.writing() as log:
+            if not log.all(records.Studied, release=release.name, carrier=kind, parent=digest):
+                drafts.keep()
+                log.append(records.Studied(release.name, kind, digest, arrays))
+    return known_parent(store, release, kind, digest)
