@@ -12,12 +12,20 @@ from tracing import progress
 from tracing.formats import Limits
 from zkcred.errors import MalformedInput
 from zkcred.outputs import require_free, write_bytes
-from zkcred_cli.options import PATH, force_option, json_option, limit_options
+from zkcred_cli.options import (
+    PATH,
+    force_option,
+    json_option,
+    limit_options,
+    open_parent,
+    parent_option,
+    strength_option,
+)
 
 if TYPE_CHECKING:
     from tracing.audit import Audit
 
-_RELEASE_TERMS = ("colluders", "capacity", "exclude")
+_RELEASE_TERMS = ("colluders", "capacity", "exclude", "strength")
 _BAR = 16
 
 
@@ -27,6 +35,8 @@ _BAR = 16
 @click.option("--colluders", default=8, help="The largest coalition to plan for.")
 @click.option("--capacity", default=1000, help="Most recipients.")
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Tensors to leave unmarked.")
+@parent_option
+@strength_option
 @click.option("--plot", "picture", metavar="FILE.svg", type=PATH, help="Write a plot.")
 @json_option
 @force_option
@@ -37,6 +47,8 @@ def audit(
     colluders: int,
     capacity: int,
     exclude: tuple[str, ...],
+    parent: Path | None,
+    strength: float,
     picture: Path | None,
     as_json: bool,
     force: bool,
@@ -53,19 +65,26 @@ def audit(
         if picture.suffix.lower() != ".svg":
             raise click.UsageError("The plot is an SVG picture, so its name must end in .svg.")
         require_free(picture, overwrite=force)
-    with progress.shown():
+    with progress.shown(), open_parent(parent, limits) as public:
         if version is None:
             with suppress(MalformedInput):
                 Registry.open(source)
                 raise click.UsageError(f"{source} is a registry; name the release to audit too.")
             with open_model(source, limits=limits) as base:
-                result = audit_model(base, colluders=colluders, capacity=capacity, exclude=exclude)
+                result = audit_model(
+                    base,
+                    colluders=colluders,
+                    capacity=capacity,
+                    exclude=exclude,
+                    parent=public,
+                    strength=strength,
+                )
         else:
             _refuse_release_terms(version)
             registry = Registry.open(source)
             if picture:
                 registry.require_outside(picture)
-            result = audit_release(registry.get_release(version))
+            result = audit_release(registry.get_release(version), parent=public)
     if as_json:
         click.echo(msgspec.json.encode(result))
     else:
@@ -98,4 +117,12 @@ def _show(result: "Audit") -> None:
         f"{result.rows_scored:,} rows at a budget of {result.budget}. "
         f"Innocents named: {innocents}.\n"
     )
+    if result.strengths:
+        leak = result.strengths[0].outcome.attack
+        click.echo(f"Strength  Change in the weights  Named, and weakest score, for: {leak}")
+        for trial in result.strengths:
+            outcome = trial.outcome
+            named = f"{outcome.named} of {outcome.colluders}, {outcome.weakest}"
+            click.echo(f"{trial.factor:>7}x{trial.change:>23.2%}  {named}")
+        click.echo("The loss in accuracy grows with the square of the change.\n")
     click.echo(click.wrap_text(result.summary()))

@@ -8,7 +8,15 @@ from tracing import Registry, open_model
 from tracing.formats import Limits
 from tracing.planner import plan_paper_scheme
 from tracing.progress import shown
-from zkcred_cli.options import PATH, force_option, limit_options, registry_argument
+from zkcred_cli.options import (
+    PATH,
+    force_option,
+    limit_options,
+    open_parent,
+    parent_option,
+    registry_argument,
+    strength_option,
+)
 
 _LISTED = 10
 
@@ -31,8 +39,10 @@ _LISTED = 10
     "--exclude",
     multiple=True,
     metavar="GLOB",
-    help="Tensors to leave unmarked, such as a frozen public backbone.",
+    help="Tensors to leave unmarked.",
 )
+@parent_option
+@strength_option
 @click.option("--zk-trace", is_flag=True, help="Use the ZK-Trace paper's code, score and rule.")
 @limit_options
 def release(
@@ -43,13 +53,15 @@ def release(
     capacity: int | None,
     trained_on: tuple[str, ...],
     exclude: tuple[str, ...],
+    parent: Path | None,
+    strength: float,
     zk_trace: bool,
     limits: Limits,
 ) -> None:
     """Store the unmarked MODEL, and commit to how its copies are marked."""
     registry = Registry.open(folder)
     capacity = registry.choose_capacity(capacity)
-    with shown(), open_model(model, limits=limits) as base:
+    with shown(), open_model(model, limits=limits) as base, open_parent(parent, limits) as public:
         made = registry.release(
             base,
             name=name,
@@ -57,6 +69,8 @@ def release(
             capacity=capacity,
             trained_on=trained_on,
             exclude=exclude,
+            parent=public,
+            strength=strength,
             scheme=plan_paper_scheme(capacity, colluders) if zk_trace else None,
         )
         left_out = base.layout.left_out

@@ -9,7 +9,15 @@ import tracing
 from tracing.formats import Limits
 from tracing.progress import shown
 from zkcred.outputs import require_free
-from zkcred_cli.options import PATH, force_option, json_option, limit_options, registry_argument
+from zkcred_cli.options import (
+    PATH,
+    force_option,
+    json_option,
+    limit_options,
+    open_parent,
+    parent_option,
+    registry_argument,
+)
 from zkcred_cli.prompts import ask_to_publish, confirm, yes_option
 
 
@@ -58,9 +66,12 @@ def evidence(folder: Path, case: str, output: Path, force: bool, yes: bool) -> N
     metavar="HEX",
     help="The latest head that the operator published, got from where it was published.",
 )
+@parent_option
 @json_option
 @limit_options
-def judge(file: Path, suspect: Path | None, head: str, as_json: bool, limits: Limits) -> None:
+def judge(
+    file: Path, suspect: Path | None, head: str, parent: Path | None, as_json: bool, limits: Limits
+) -> None:
     """Replay the evidence in FILE, without the registry."""
     from tracing import open_model
     from tracing.judgement.replay import answers_needed
@@ -74,8 +85,11 @@ def judge(file: Path, suspect: Path | None, head: str, as_json: bool, limits: Li
             answers = read_answers(suspect, count)
             ruling = tracing.judge(file, head=head, answers=answers, limits=limits)
         else:
-            with open_model(suspect, limits=limits, suspect=True) as weights:
-                ruling = tracing.judge(file, weights, head=head, limits=limits)
+            with (
+                open_model(suspect, limits=limits, suspect=True) as weights,
+                open_parent(parent, limits) as public,
+            ):
+                ruling = tracing.judge(file, weights, head=head, parent=public, limits=limits)
     if as_json:
         click.echo(msgspec.json.encode(ruling))
         return

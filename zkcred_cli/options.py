@@ -2,12 +2,16 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from tracing.formats.limits import DEFAULT_LIMITS, Limits
+
+if TYPE_CHECKING:
+    from tracing.formats import ModelFile
 
 _LIMITS = {
     "max_header_bytes": "Largest header of a model file.",
@@ -20,6 +24,21 @@ PATH = click.Path(path_type=Path)
 registry_argument = click.argument("folder", metavar="REG", type=PATH)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 force_option = click.option("--force", is_flag=True, help="Overwrite an output file that exists.")
+parent_option = click.option(
+    "--parent",
+    metavar="MODEL",
+    type=PATH,
+    help="The public model that the base was fine-tuned from, or that an adapter applies to.",
+)
+strength_option = click.option(
+    "--strength", default=1.0, metavar="X", help="Scale the mark; `audit` shows what that does."
+)
+
+
+def open_parent(path: Path | None, limits: Limits) -> "AbstractContextManager[ModelFile | None]":
+    from tracing import open_model
+
+    return nullcontext() if path is None else open_model(path, limits=limits)
 
 
 def limit_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -15,7 +15,15 @@ from tracing.progress import shown
 from tracing.records.finding import Reading
 from zkcred.errors import MalformedInput
 from zkcred.outputs import require_free, staged, write_bytes
-from zkcred_cli.options import PATH, force_option, json_option, limit_options, registry_argument
+from zkcred_cli.options import (
+    PATH,
+    force_option,
+    json_option,
+    limit_options,
+    open_parent,
+    parent_option,
+    registry_argument,
+)
 
 
 @click.command()
@@ -28,6 +36,7 @@ from zkcred_cli.options import PATH, force_option, json_option, limit_options, r
     metavar="P",
     help="The chance of naming any innocent in this case.  [default: 1e-6, or less as it runs low]",
 )
+@parent_option
 @json_option
 @click.option("--report", type=PATH, metavar="FILE.html", help="Also write a page for lay readers.")
 @force_option
@@ -38,6 +47,7 @@ def trace(
     asked: Path | None,
     answers: Path | None,
     budget: str | None,
+    parent: Path | None,
     as_json: bool,
     report: Path | None,
     force: bool,
@@ -50,17 +60,17 @@ def trace(
     if report:
         registry.require_outside(report)
         require_free(report, overwrite=force)
-    with shown():
+    with shown(), open_parent(parent, limits) as public:
         observed = [_read_answers(asked, answers)] if asked and answers else []
         if suspect is None:
-            finding = registry.trace(answers=observed, budget=level)
+            finding = registry.trace(answers=observed, budget=level, parent=public)
         else:
             with open_model(suspect, limits=limits, suspect=True) as weights:
                 if skipped := weights.skipped:
                     click.echo(f"Skipped {len(skipped):,}, such as {skipped[0]}", err=True)
                 if suspect.is_file() and detect(suspect, limits) == "onnx":
                     observed += ml_adapters.blackbox.onnx_answers(registry, suspect)
-                finding = registry.trace(weights, answers=observed, budget=level)
+                finding = registry.trace(weights, answers=observed, budget=level, parent=public)
     if report:
         write_bytes(report, registry.report(finding).encode(), overwrite=force)
     if as_json:
@@ -87,6 +97,7 @@ def _describe(finding: Finding) -> str:
     for entry in finding.accused:
         lines.append(
             f"  {entry.name:{width}}  {entry.release}, {entry.tail} tail, bound {entry.bound}"
+            + (", read in parts" if entry.reader == "parts" else "")
         )
     for lead in finding.leads:
         lines.append(f"  {lead.name:{width}}  lead: {lead.reason}")
@@ -102,9 +113,10 @@ def _describe_reading(reading: Reading) -> str:
         f"threshold {least:.1f} standard deviations" if least else "too little to name anyone"
     )
     undone = f"; undone: {', '.join(coverage.notes)}" if coverage.notes else ""
+    parent = f", with the parent {reading.parent[:16]}" if reading.parent else ""
     return (
         f"Read {coverage.read:,} of {coverage.total:,} {coverage.unit} for {reading.release} "
-        f"({reading.carrier}): fit to the base {coverage.fit:.1%}, {reading.erased:,} of "
+        f"({reading.carrier}{parent}): fit to the base {coverage.fit:.1%}, {reading.erased:,} of "
         f"{reading.positions:,} positions erased, {threshold}{undone}."
     )
 

@@ -27,10 +27,10 @@ class Handout:
         row = self.release.code("spread").row(self.registry.recipient(name).slot)
         return self.release.carrier("spread").embed(self.release.base, row).model
 
-    def trace(self, suspect: Model, members: Sequence[str]) -> Row:
+    def trace(self, suspect: Model, members: Sequence[str], parent: Model | None = None) -> Row:
         """Trace a leak by `members`, and count who was named."""
         try:
-            finding = self.registry.trace(dict(suspect))
+            finding = self.registry.trace(dict(suspect), parent=parent)
         except UnsupportedModel:
             return {"verdict": "error: no carrier matches"}
         guilty = [e.score for e in finding.accused if e.name in members and e.tail == "positive"]
@@ -41,17 +41,18 @@ class Handout:
             "named": len(guilty),
             "innocents named": sum(entry.name not in members for entry in named),
             "weakest named score": min(guilty, default=None),
+            "readers": sorted({entry.reader for entry in finding.accused}),
             "fit": finding.readings[0].coverage.fit,
         }
 
 
 @contextmanager
-def handout(base: Model) -> Iterator[Handout]:
+def handout(base: Model, parent: Model | None = None) -> Iterator[Handout]:
     """Release `base` with default settings, so that a trace scores every recipient's row."""
     with TemporaryDirectory() as scratch:
         registry = tracing.Registry.create(Path(scratch, "registry"), total_budget="1e-2")
         registry.enroll_many(RECIPIENTS)
-        release = registry.release(base, name="v1", capacity=len(RECIPIENTS))
+        release = registry.release(base, name="v1", capacity=len(RECIPIENTS), parent=parent)
         # Issuing would log the same records, after marking gigabytes that nobody looks at.
         with registry._store.writing() as log:
             for name in RECIPIENTS:

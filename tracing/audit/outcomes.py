@@ -16,6 +16,14 @@ class Outcome(msgspec.Struct, frozen=True):
     fit: float  # how well what was read agrees with the base, from 0 to 1
 
 
+class StrengthTrial(msgspec.Struct, frozen=True):
+    """What the mark would cost and buy at `factor` times its strength."""
+
+    factor: float
+    change: float  # as in `Audit`
+    outcome: Outcome
+
+
 class Audit(msgspec.Struct, frozen=True):
     capacity: int
     budget: str
@@ -24,6 +32,7 @@ class Audit(msgspec.Struct, frozen=True):
     not_audited: tuple[str, ...]  # carriers that can be marked or read only by running the model
     change: float  # a copy's distance from the base, over the size of the tensors that differ
     outcomes: tuple[Outcome, ...]
+    strengths: tuple[StrengthTrial, ...] = ()
 
     def summary(self) -> str:
         """The result in plain sentences."""

@@ -6,24 +6,28 @@ No copy reaches a disk: one that no registry can trace is as precious as the bas
 import math
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import TypeAlias
 
 import numpy as np
 
-from tracing.attacks import Attack, data_free, severe
-from tracing.audit.outcomes import Audit, Outcome
+from tracing.attacks import Attack, average, data_free, quantised, severe
+from tracing.audit.outcomes import Audit, Outcome, StrengthTrial
+from tracing.audit.parents import with_parent
 from tracing.budget import DEFAULT_BUDGET, parse_budget
 from tracing.carriers.catalogue import spread_plan
-from tracing.carriers.interface import Carrier, Embedder, Embedding, Readout, Row
+from tracing.carriers.interface import Carrier, Embedder, Embedding, Parent, Readout, Row
+from tracing.carriers.spread.carrier import SpreadCarrier
 from tracing.certificates.accusation import standard_scores
 from tracing.certificates.thresholds import lowest_threshold
 from tracing.derivation import KEY_BYTES
+from tracing.formats import ModelFile
 from tracing.models import describe, is_float
 from tracing.planner import plan_scheme
 from tracing.progress import track
 from tracing.records.keyed_release import KeyedRelease
-from tracing.records.readouts import CarrierReadout, score_readouts
+from tracing.records.readouts import CarrierReadout, read_weights, score_readouts
 from zkcred.arrays import Model, ModelLike, as_model
 from zkcred.errors import MalformedInput, UnsupportedModel
 
@@ -31,6 +35,7 @@ Embedders: TypeAlias = Callable[[KeyedRelease], Mapping[str, Embedder]]
 Reader: TypeAlias = Callable[[Carrier, Model], Readout | None]
 
 _ROWS_SCORED = 1000
+_STRENGTHS = (0.5, 1.0, 2.0)
 _HELD_BYTES = 1 << 30  # a smaller leak is computed once, and a larger one at each reading
 
 
@@ -40,66 +45,136 @@ def audit_model(
     colluders: int = 8,
     capacity: int = 1000,
     exclude: Sequence[str] = (),
+    parent: ModelLike | None = None,
+    strength: float = 1.0,
     attacks: Iterable[Attack] | None = None,
 ) -> Audit:
     """Audit the release that `Registry.release` would make of `state` with the same options."""
-    plan = spread_plan(plan_scheme(capacity, colluders), exclude)
+    public = None if parent is None else as_model(parent)
+    source = state.path if isinstance(state, ModelFile) else None
+    plan = spread_plan(plan_scheme(capacity, colluders), exclude, strength, public, source)
     key = secrets.token_bytes(KEY_BYTES)
     release = KeyedRelease.in_memory(as_model(state), [plan], key, capacity)
-    return audit_release(release, attacks=attacks)
+    return audit_release(release, parent=public, attacks=attacks)
 
 
 def audit_release(
     release: KeyedRelease,
     *,
+    parent: ModelLike | None = None,
     attacks: Iterable[Attack] | None = None,
     embedders: Embedders = lambda release: {},
-    read: Reader = lambda carrier, suspect: carrier.read(suspect),
+    read: Reader | None = None,
 ) -> Audit:
     """Audit a release's base, carriers and codes. Its own key, rows and budget are not touched.
 
-    `attacks` replace the data-free ones. For carriers that need the model run, `embedders` gives
-    the throwaway release's stand-ins for `embed`, and `read` observes a leak.
+    The leaker and the reader both get `parent`, or else the release's own. `attacks` replace the
+    data-free ones. For carriers that need the model run, `embedders` gives the throwaway release's
+    stand-ins for `embed`, and `read` observes a leak.
     """
     if release.terms.leads_only:
         raise MalformedInput(f"{release.name} is a training run; audit its final release instead")
     throwaway = release.rekeyed(secrets.token_bytes(KEY_BYTES))
-    untrained = set(throwaway.trained_kinds()) - set(embedders(throwaway))
-
-    @cache
-    def copy_of(slot: int) -> Model:
-        skipped = dict.fromkeys(untrained, _leave_unmarked)
-        return throwaway.mark(slot, {**skipped, **embedders(throwaway)})[0]
-
-    def read_all(leak: Model, kinds: Iterable[str]) -> list[CarrierReadout]:
-        found = {kind: read(throwaway.carrier(kind), leak) for kind in kinds}
-        return [CarrierReadout(throwaway, kind, each) for kind, each in found.items() if each]
-
-    marked = [kind for kind in release.kinds if kind not in untrained]
-    kinds = [each.kind for each in read_all(copy_of(0), marked)]
+    public = release.parent if parent is None else as_model(parent)
+    rehearsal = _Rehearsal(throwaway, _study(throwaway, public), embedders, read)
+    kinds = [each.kind for each in rehearsal.read_all(rehearsal.copy(0))]
     if not kinds:
         raise UnsupportedModel(
             f"the carriers of {release.name} need the model to run; see ml_adapters.pytorch.audit"
         )
+    rehearsal.kinds = kinds
+    strengths: list[StrengthTrial] = []
     if attacks is None:
         colluders = release.carrier_terms(kinds[0]).scheme.colluders
-        attacks = [*data_free(colluders), *severe(colluders)]
-    rows = min(release.capacity, _ROWS_SCORED)
-    held = sum(spec.nbytes for spec in describe(release.base).values()) <= _HELD_BYTES
-    outcomes = []
-    for attack in track([each for each in attacks if each.colluders <= rows], "Attacking"):
-        leak = attack.leak([copy_of(slot) for slot in range(attack.colluders)])
-        readouts = read_all(dict(leak) if held else leak, kinds)
-        outcomes.append(_outcome(release.name, attack, readouts, rows))
+        carrier = throwaway.carrier(kinds[0])
+        special = with_parent(carrier, public) if isinstance(carrier, SpreadCarrier) else []
+        attacks = [*data_free(colluders), *special, *severe(colluders)]
+        if kinds == ["spread"]:
+            telling = special[0] if special and public else _rounded_average(colluders)
+            strengths = [rehearsal.at_strength(factor, telling) for factor in _STRENGTHS]
+    possible = [attack for attack in attacks if attack.colluders <= rehearsal.rows]
     return Audit(
         capacity=release.capacity,
         budget=DEFAULT_BUDGET,
-        rows_scored=rows,
+        rows_scored=rehearsal.rows,
         carriers=tuple(kinds),
         not_audited=tuple(kind for kind in release.kinds if kind not in kinds),
-        change=round(_change(release.base, copy_of(0)), 6),
-        outcomes=tuple(outcomes),
+        change=rehearsal.change(),
+        outcomes=tuple(map(rehearsal.outcome, track(possible, "Attacking"))),
+        strengths=tuple(strengths),
     )
+
+
+def _study(release: KeyedRelease, parent: Model | None) -> dict[str, Parent]:
+    """The parent as each carrier that has a use for it reads with it."""
+    if parent is None:
+        return {}
+    studies = {kind: release.carrier(kind).study_parent(parent) for kind in release.kinds}
+    found = {
+        kind: Parent("", lambda: parent, dict(studied))
+        for kind, studied in studies.items()
+        if studied is not None
+    }
+    if not found:
+        raise UnsupportedModel(
+            f"the parent does not fit {release.name}; give the model that it was fine-tuned from"
+        )
+    return found
+
+
+def _rounded_average(colluders: int) -> Attack:
+    return Attack(f"int4 average of {colluders}", colluders, lambda c: quantised(average(c), 4))
+
+
+class _Rehearsal:
+    """Copies of a throwaway release, and what its carriers read from their leaks."""
+
+    def __init__(
+        self,
+        release: KeyedRelease,
+        parents: Mapping[str, Parent],
+        embedders: Embedders,
+        read: Reader | None,
+    ) -> None:
+        self._release, self._parents, self._embedders, self._read = (
+            release,
+            parents,
+            embedders,
+            read,
+        )
+        self._untrained = set(release.trained_kinds()) - set(embedders(release))
+        self.kinds = [kind for kind in release.kinds if kind not in self._untrained]
+        self.rows = min(release.capacity, _ROWS_SCORED)
+        self.copy = cache(self._mark)
+
+    def _mark(self, slot: int) -> Model:
+        skipped = dict.fromkeys(self._untrained, _leave_unmarked)
+        return self._release.mark(slot, {**skipped, **self._embedders(self._release)})[0]
+
+    def read_all(self, leak: Model) -> list[CarrierReadout]:
+        return [found for kind in self.kinds if (found := self._read_one(kind, leak))]
+
+    def _read_one(self, kind: str, leak: Model) -> CarrierReadout | None:
+        if self._read is None or kind in self._parents:
+            return read_weights(self._release, kind, leak, self._parents.get(kind))
+        readout = self._read(self._release.carrier(kind), leak)
+        return None if readout is None else CarrierReadout(self._release, kind, readout)
+
+    def outcome(self, attack: Attack) -> Outcome:
+        leak = attack.leak([self.copy(slot) for slot in range(attack.colluders)])
+        if sum(spec.nbytes for spec in describe(leak).values()) <= _HELD_BYTES:
+            leak = dict(leak)
+        return _outcome(self._release.name, attack, self.read_all(leak), self.rows)
+
+    def change(self) -> float:
+        return round(_change(self._release.base, self.copy(0)), 6)
+
+    def at_strength(self, factor: float, attack: Attack) -> StrengthTrial:
+        release = self._release.strengthened(factor)
+        other = _Rehearsal(release, self._parents, self._embedders, self._read)
+        other.kinds = self.kinds
+        fewer = replace(attack, colluders=min(attack.colluders, self.rows))
+        return StrengthTrial(factor, other.change(), other.outcome(fewer))
 
 
 def _leave_unmarked(model: Model, row: Row) -> Embedding:
@@ -113,8 +188,9 @@ def _outcome(release: str, attack: Attack, readouts: list[CarrierReadout], rows:
     hits = [hit for _, result in scored for hit in result.hits]
     for each in readouts:
         for decoder, _ in each.code.scheme.decoders:
-            found = standard_scores(each.readout.values, each.code, colluders, decoder=decoder)
-            scores = np.maximum(scores, found)
+            for values in each.by_reader.values():
+                found = standard_scores(values, each.code, colluders, decoder=decoder)
+                scores = np.maximum(scores, found)
     for hit in hits:
         if hit.slot < attack.colluders:
             scores[hit.slot] = max(scores[hit.slot], hit.score)

@@ -76,6 +76,19 @@ class KeyedRelease:
         """The unmarked model. Whoever gets it can leak it untraced."""
         return self._load(self.terms.base)
 
+    @property
+    def parent(self) -> Model | None:
+        """The public model that the base was fine-tuned from, if the release was made with it."""
+        return self._load(self.terms.parent) if self.terms.parent else None
+
+    def strengthened(self, factor: float) -> "KeyedRelease":
+        """The same release with its spread mark `factor` times as strong, for trying that out."""
+        name = self.carrier_terms("spread").arrays or ""
+        arrays = {"scales": self._load(name)["scales"] * np.float32(factor**0.5)}  # on both axes
+        return KeyedRelease(
+            self.terms, self._key, lambda other: arrays if other == name else self._load(other)
+        )
+
     def rekeyed(self, key: bytes) -> "KeyedRelease":
         """The same base and terms under another key, whose copies no registry can trace."""
         return KeyedRelease(self.terms, key, self._load)

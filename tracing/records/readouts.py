@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from tracing.carriers.interface import Parent, Readout, Values
 from tracing.codes import Code, Slots
-from tracing.decoders.agreement import weigh_parts
 from tracing.records import CarrierTerms, Observation, Released
 from tracing.records.doubts import Doubts
 from tracing.records.finding import Basis
@@ -49,6 +48,8 @@ class CarrierReadout:
     @cached_property
     def by_reader(self) -> dict[str, Values]:
         """Each reader's values. Which readers run depends on the carrier and the code alone."""
+        from tracing.decoders.agreement import weigh_parts
+
         values = {"sum": self.readout.values}
         if self.readout.parts and self.code.scheme.law != "uniform":  # which has no lean
             values["parts"] = weigh_parts(self.readout.parts, self.code.biases)

@@ -7,7 +7,7 @@ import msgspec
 
 from tracing.alignment import align
 from tracing.carriers.interface import Carrier, Context, Embedding, Parent, Readout, Row
-from tracing.carriers.spread.adapter import adapted_modules, find_targets
+from tracing.carriers.spread.adapter import adapted_modules, find_targets, merged_model
 from tracing.carriers.spread.adapter_reading import read_adapter
 from tracing.carriers.spread.directions import find_directions
 from tracing.carriers.spread.disguises import undisguised
@@ -44,6 +44,11 @@ class SpreadCarrier(Carrier):
             return find_directions(self.context.base, self.sites, parent)
         modules = adapted_modules(self.context.base, self._adapter)
         return {} if find_targets(modules, self._adapter, parent) else None
+
+    def merged(self, adapter: Model, parent: Model) -> Model:
+        """`parent` with a copy of this adapter merged into it."""
+        modules = adapted_modules(adapter, self._adapter)
+        return merged_model(parent, find_targets(modules, self._adapter, parent))
 
     def read(self, suspect: Model) -> Readout | None:
         return self._read_any(suspect, None)

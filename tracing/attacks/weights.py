@@ -1,8 +1,7 @@
-"""What leakers do to their copies without any data. Tests, benchmarks and the audit share these.
+"""Attacks that need nothing but copies. Each keeps its input's shapes and dtypes.
 
-Each attack returns a lazy model with its input's shapes and dtypes. Attacks on one copy
-change its floating-point matrices and kernels; those by colluders merge every floating tensor.
-A channel is an index of `axis`. Seeds choose an attack's noise, and protect nothing.
+Attacks on one copy change its floating-point matrices and kernels; those by colluders merge every
+floating tensor. A channel is an index of `axis`.
 """
 
 import zlib
@@ -36,7 +35,7 @@ def rounded(model: Model, dtype: DTypeLike) -> Model:
     """Round to a narrower float, such as "float16" or "bfloat16"."""
     import ml_dtypes  # noqa: F401  (teaches NumPy the names of bfloat16 and the 8-bit floats)
 
-    return _changed(model, lambda _, weights: weights.astype(dtype))
+    return changed(model, lambda _, weights: weights.astype(dtype))
 
 
 def quantised(model: Model, bits: int, axis: int = 0) -> Model:
@@ -48,7 +47,7 @@ def quantised(model: Model, bits: int, axis: int = 0) -> Model:
         whole *= steps
         return whole
 
-    return _changed(model, change)
+    return changed(model, change)
 
 
 def pruned(model: Model, share: float) -> Model:
@@ -59,19 +58,19 @@ def pruned(model: Model, share: float) -> Model:
         cut = np.partition(sizes.ravel(), count - 1)[count - 1] if count else -1
         return weights * (sizes > cut)
 
-    return _changed(model, change)
+    return changed(model, change)
 
 
 def noisy(model: Model, level: float, seed: int = 0, axis: int = 0) -> Model:
     """Add Gaussian noise of `level` times each channel's RMS."""
 
     def change(name: str, weights: Array) -> Array:
-        noise = _generator(seed, name).standard_normal(weights.shape, np.float32)
+        noise = generator_for(seed, name).standard_normal(weights.shape, np.float32)
         noise *= level * np.sqrt(np.square(weights).mean(_others(weights, axis), keepdims=True))
         noise += weights
         return noise
 
-    return _changed(model, change)
+    return changed(model, change)
 
 
 def rescaled(model: Model, seed: int = 0, most: float = 4) -> Model:
@@ -81,13 +80,13 @@ def rescaled(model: Model, seed: int = 0, most: float = 4) -> Model:
     """
 
     def change(name: str, weights: Array) -> Array:
-        generator, trailing = _generator(seed, name), (1,) * (weights.ndim - 2)
+        generator, trailing = generator_for(seed, name), (1,) * (weights.ndim - 2)
         for shape in ((len(weights), 1), (weights.shape[1],)):
             factors = most ** generator.uniform(-1, 1, shape + trailing)
             weights = weights * factors.astype(weights.dtype)
         return weights
 
-    return _changed(model, change)
+    return changed(model, change)
 
 
 def channels_pruned(model: Model, share: float) -> Model:
@@ -99,7 +98,7 @@ def channels_pruned(model: Model, share: float) -> Model:
         kept[np.argsort(norms)[: round(share * len(norms))]] = 0
         return kept
 
-    return _changed(model, change)
+    return changed(model, change)
 
 
 def shuffled(model: Model, seed: int = 0) -> Model:
@@ -116,7 +115,7 @@ def shuffled(model: Model, seed: int = 0) -> Model:
         tensor = model[sources[name]]
         for axis, length in enumerate(tensor.shape[:2]):
             if length > _IMAGE_CHANNELS:
-                tensor = tensor.take(_generator(seed, str(length)).permutation(length), axis)
+                tensor = tensor.take(generator_for(seed, str(length)).permutation(length), axis)
         return tensor
 
     return DescribedModel({name: specs[source] for name, source in sources.items()}, fetch)
@@ -173,7 +172,7 @@ def random_mix(copies: Sequence[Model], seed: int = 0) -> Model:
 
     def merge(name: str) -> Array:
         mixed = np.array(copies[0][name])
-        donors = _generator(seed, name).integers(len(copies), size=mixed.shape, dtype=np.uint16)
+        donors = generator_for(seed, name).integers(len(copies), size=mixed.shape, dtype=np.uint16)
         for index in range(1, len(copies)):
             np.copyto(mixed, copies[index][name], where=donors == index)
         return mixed
@@ -184,7 +183,9 @@ def random_mix(copies: Sequence[Model], seed: int = 0) -> Model:
 def spliced(copies: Sequence[Model], seed: int = 0) -> Model:
     """Take each whole tensor from a copy drawn at random."""
     count = len(copies)
-    return _merged(copies, lambda name: copies[int(_generator(seed, name).integers(count))][name])
+    return _merged(
+        copies, lambda name: copies[int(generator_for(seed, name).integers(count))][name]
+    )
 
 
 def data_free(colluders: int = 8, seed: int = 0) -> list[Attack]:
@@ -231,7 +232,9 @@ def alone(name: str, change: Callable[[Model], Model]) -> Attack:
     return Attack(name, 1, lambda copies: change(copies[0]))
 
 
-def _changed(model: Model, change: Callable[[str, Array], Array]) -> Model:
+def changed(model: Model, change: Callable[[str, Array], Array]) -> Model:
+    """Apply `change(name, weights)` to each floating-point matrix, in float32 or wider."""
+
     def fetch(name: str) -> Array:
         tensor = model[name]
         if not is_float(tensor.dtype) or tensor.ndim < 2 or not tensor.size:
@@ -275,5 +278,5 @@ def _others(weights: Array, axis: int) -> tuple[int, ...]:
     return tuple(other for other in range(weights.ndim) if other != axis % weights.ndim)
 
 
-def _generator(seed: int, name: str) -> np.random.Generator:
+def generator_for(seed: int, name: str) -> np.random.Generator:
     return np.random.default_rng([seed, zlib.crc32(name.encode("utf-8", "surrogatepass"))])
