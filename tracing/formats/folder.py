@@ -8,9 +8,11 @@ from pathlib import Path
 from tracing.formats import folder_files
 from tracing.formats.contents import Contents, encodable
 from tracing.formats.detection import NotAModel
-from tracing.formats.layout import FOLDER, Layout, Shard
+from tracing.formats.folder_layout import folder_layout
+from tracing.formats.folder_plan import FolderPlan
+from tracing.formats.layout import Layout
 from tracing.formats.limits import Limits, OverLimit
-from tracing.formats.model_file import ModelFile, stored_specs
+from tracing.formats.model_file import ModelFile
 from tracing.formats.open_files import OpenFiles
 from zkcred.errors import MalformedInput, ZkcredError
 
@@ -19,7 +21,7 @@ class _Shards:
     """The weight files of a folder."""
 
     def __init__(self, contents: Contents, open_file: Callable[[Path], ModelFile]) -> None:
-        self._contents, self._files = contents, OpenFiles(open_file, most=32)
+        self._contents, self.files = contents, OpenFiles(open_file, most=32)
 
     def relative(self, path: Path) -> str:
         return path.relative_to(self._contents.path).as_posix()
@@ -29,13 +31,13 @@ class _Shards:
         return "" if part == self._contents.path else self.relative(part) + "/"
 
     def file(self, path: Path) -> ModelFile:
-        return self._files.file(path)
+        return self.files.file(path)
 
     def add(self, path: Path, prefix: str) -> None:
         file, contents = self.file(path), self._contents
         contents.limits.check_tensors(contents.path, len(contents.specs) + len(file))
         for name, spec in file.specs.items():
-            contents.add(prefix + name, spec, partial(self._files.fetch, path, name), unpacked=0)
+            contents.add(prefix + name, spec, partial(self.files.fetch, path, name), unpacked=0)
         contents.skipped += [f"{self.relative(path)!r}: {line}" for line in file.skipped]
 
     def first_taken_name(self, path: Path, prefix: str) -> str | None:
@@ -44,7 +46,7 @@ class _Shards:
         return next((name for name in self.file(path) if prefix + name in taken), None)
 
     def close(self) -> None:
-        self._files.close()
+        self.files.close()
 
 
 def read_folder(
@@ -58,55 +60,23 @@ def read_folder(
 
 
 def _read_base(contents: Contents, shards: _Shards) -> Callable[[], Layout]:
-    """Read the weights that `from_pretrained` would load."""
-    folder, limits = contents.path, contents.limits
-    parts = folder_files.components(folder, limits)
-    prefixes: dict[Path, str] = {}
-    indexes = []
-    for part in parts:
-        paths, index = folder_files.weight_files(part, limits)
-        prefix = shards.prefix(part)
-        for path in paths:
+    """Read the weights that a copy holds."""
+    plan = FolderPlan(contents.path, shards.files, contents.limits)
+    if not plan.models:
+        raise _no_weights(contents.path)
+    for prefix, weights in plan.models.items():
+        for path in weights.files:
             if (name := shards.first_taken_name(path, prefix)) is not None:
                 raise MalformedInput(f"{name!r} is in {path} and in another shard; remove one")
             shards.add(path, prefix)
-            prefixes[path] = prefix
-        if index is not None:
-            indexes.append(index)
-            for name, shard in folder_files.weight_map(index, limits).items():
+        if weights.index_file is not None:
+            for name, shard in folder_files.weight_map(weights.index_file, contents.limits).items():
                 if prefix + name not in contents.specs:
                     raise MalformedInput(
-                        f"{part / shard} lacks {name!r}, which the index lists; download it again"
+                        f"{weights.index_file.parent / shard} lacks {name!r}, "
+                        "which the index lists; download it again"
                     )
-    if not prefixes:
-        raise _no_weights(folder)
-
-    def layout() -> Layout:
-        sides = list(indexes)
-        for part in parts:
-            sides += folder_files.side_files(folder, part, limits)
-        for path in sides:
-            limits.check_header(path, path.stat().st_size)
-        layouts = {
-            shards.relative(path): Shard(prefix, shards.file(path).layout)
-            for path, prefix in prefixes.items()
-        }
-        left_out = [
-            shards.relative(path) + ("/" if path.is_dir() else "")
-            for path in folder_files.left_out(folder, {*prefixes, *sides})
-        ]
-        for relative, shard in layouts.items():
-            left_out += [f"{relative}: {what}" for what in shard.layout.left_out]
-        return Layout(
-            format=FOLDER,
-            suffix="",
-            tensors=stored_specs(contents.specs),
-            shards=layouts,
-            side_files={shards.relative(path): path.read_bytes() for path in sides},
-            left_out=tuple(left_out),
-        )
-
-    return layout
+    return partial(folder_layout, contents, plan, shards.files)
 
 
 def _read_suspect(contents: Contents, shards: _Shards) -> None:

@@ -1,15 +1,11 @@
-"""Which files of a Hugging Face folder are the model, and which may travel with a copy.
-
-Only files known to be harmless travel. Any other could be a second, unmarked set of weights, or
-something private.
-"""
+"""Paths in a Hugging Face folder, and which of its files a loader takes for the weights."""
 
 import json
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -37,31 +33,30 @@ _USUAL_WEIGHTS = [
 ]
 _TRAINING_STATE = re.compile(r"optimizer|scheduler|scaler|rng_state|training_args")
 _SHARD = re.compile(r"-\d+-of-\d+\.")
-_SIDE_FILE = re.compile(
-    r"""
-      ( (generation|(audio_)?tokenizer|processor|(video_)?preprocessor|quantize|quantization
-        |scheduler|sentence_bert|open_clip)_ )? config\.json
-    | (config_sentence_transformers|modules|model_index|params)\.json
-    | (tokenizer|vocab|target_vocab|added_tokens|special_tokens_map|normalizer|tekken)\.json
-    | (entity_vocab|vocab-src|vocab-tgt|word_shape|word_pronunciation|emoji|byte_maps)\.json
-    | prophetnet\.tokenizer | spm_char\.model
-    | (vocab|merges|dict)\.txt | bpe\.codes | chat_template\.(json|jinja)
-    | (tokenizer|spiece|spm|sentencepiece(\.bpe)?|tiktoken)\.model(\.v\d)? | .+\.(spm|tiktoken)
-    | (?i: (readme|licen[cs]e|notice|use_policy)(\.(md|txt))? )
-    """,
+# Such as model.safetensors, model.fp16-00001-of-00002.safetensors and the indexes of both.
+_USUAL_SET = re.compile(
+    r"""(model|pytorch_model|diffusion_pytorch_model|adapter_model) (-\d+-of-\d+)?
+    (\.(?P<variant>\w+))? (-\d+-of-\d+)? \.(safetensors|bin)
+    (\.index (\.(?P<indexed_variant>\w+))? \.json)?""",
     re.VERBOSE,
 )
-_TEMPLATES = "additional_chat_templates"
-# The module in `from .module import x` or `from . import module`.
-_RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.(?:(?=\w+\s+import)|\s+import\s+)(\w+)", re.MULTILINE)
+_DWARFED = 20  # a file that is so many times smaller than another is no rival to it
+
+
+class WeightSet(NamedTuple):
+    """One file of weights, or shards and their index."""
+
+    files: tuple[Path, ...]
+    index_file: Path | None = None
+    variant: str = ""
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return (*self.files, self.index_file) if self.index_file else self.files
 
 
 class _ShardIndex(msgspec.Struct):
     weight_map: dict[str, str]
-
-
-class _ListedModule(msgspec.Struct):
-    path: str
 
 
 def is_plain(relative: str) -> bool:
@@ -88,52 +83,80 @@ def walk(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in sorted(names))
 
 
-def components(folder: Path, limits: Limits) -> list[Path]:
-    """The folder, and the subfolders that a diffusers or sentence-transformers model lists."""
-    names: list[str] = []
-    pipeline, modules = folder / _PIPELINE, folder / "modules.json"
-    if pipeline.is_file():
-        names += _read_json(pipeline, dict[str, Any], limits)
-    if modules.is_file():
-        names += [module.path for module in _read_json(modules, list[_ListedModule], limits)]
-    parts = [folder / name for name in names if is_plain(name)]
-    return list(dict.fromkeys([folder, *filter(Path.is_dir, parts)]))
+def weight_sets(folder: Path, limits: Limits, *, alone: bool) -> list[WeightSet]:
+    """The weights that a loader would take from this folder, and then one set for each variant.
 
-
-def weight_files(folder: Path, limits: Limits) -> tuple[list[Path], Path | None]:
-    """The one set of weights that a loader would take from this folder, and its index if any."""
+    Where no loader would know which file to take, a folder that must stand `alone` is refused, and
+    any other has no set.
+    """
     if (folder / _PIPELINE).is_file():  # its weights are in its components
-        return [], None
-    names = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
+        return []
     candidates = [
-        name
-        for name in names
-        if looks_like_weights(Path(_INDEX.sub("", name))) and not _TRAINING_STATE.match(name)
+        path
+        for path in sorted(folder.iterdir())
+        if looks_like_weights(Path(_INDEX.sub("", path.name)))
+        if not (path.name.startswith(".") or path.is_dir() or is_training_state(path))
     ]
-    usual = usual_weights(folder)
+    variants: dict[str, Path] = {}
+    for path in sorted(candidates, key=lambda path: ".safetensors" not in path.name):
+        if (variant := _variant(path)) and not _SHARD.search(path.name):
+            variants.setdefault(variant, path)
+    default = _named_weights(folder / "config.json", limits) or usual_weights(folder)
+    if default is None and variants:
+        adapters = (folder / name for name in ("adapter_model.safetensors", "adapter_model.bin"))
+        default = next(filter(os.path.lexists, adapters), None)
+    elif default is None:
+        default = _only_weights(folder, candidates, alone)
+    sets = [_weight_set(default, limits)] if default else []
+    others = {variant: path for variant, path in sorted(variants.items()) if path != default}
+    return sets + [_weight_set(path, limits, variant) for variant, path in others.items()]
+
+
+def _only_weights(folder: Path, candidates: list[Path], alone: bool) -> Path | None:
     choices = (
-        _named_weights(folder / "config.json", limits)
-        or ([usual.name] if usual else [])
-        or list(filter(_INDEX.search, candidates))
-        or [name for name in candidates if name.endswith(".safetensors")]
+        list(filter(is_index, candidates))
+        or [path for path in candidates if path.suffix == ".safetensors"]
         or candidates
     )
     if not choices:
-        return [], None
-    chosen = folder / choices[0]
-    if _SHARD.search(chosen.name):
-        raise MalformedInput(f"{chosen} is a shard, but its index is missing; restore the index")
-    if len(choices) > 1:
-        raise MalformedInput(
-            f"{folder} holds several models ({', '.join(choices[:3])}); give the one file to use"
-        )
+        return None
+    if _SHARD.search(choices[0].name):
+        raise MalformedInput(f"{choices[0]} is a shard, but its index is missing; restore it")
+    if len(choices) > 1 and not is_index(choices[0]):
+        largest = max(path.stat().st_size for path in choices)
+        choices = [path for path in choices if _DWARFED * path.stat().st_size >= largest]
+    if len(choices) == 1:
+        return choices[0]
+    if alone:
+        names = ", ".join(path.name for path in choices[:3])
+        raise MalformedInput(f"{folder} holds several models ({names}); give the one file to use")
+    return None
+
+
+def _weight_set(chosen: Path, limits: Limits, variant: str = "") -> WeightSet:
     if not is_index(chosen):
-        return [chosen], None
+        return WeightSet((chosen,), None, variant)
     shards = shard_paths(chosen, limits)
     for shard in shards:
         if not shard.is_file():
             raise MalformedInput(f"the shard {shard} is missing; copy or download it again")
-    return shards, chosen
+    return WeightSet(tuple(shards), chosen, variant)
+
+
+def _variant(path: Path) -> str | None:
+    found = _USUAL_SET.fullmatch(path.name)
+    return (found["variant"] or found["indexed_variant"]) if found else None
+
+
+def is_of_a_set(path: Path) -> bool:
+    """Whether it is a shard, an index, or a file that a loader could take for the weights."""
+    is_shard = bool(_SHARD.search(path.name)) and looks_like_weights(path)
+    return is_shard or is_index(path) or path.name in _USUAL_WEIGHTS or bool(_variant(path))
+
+
+def is_training_state(path: Path) -> bool:
+    """Whether it is one of the files that a trainer saves beside a model, to resume from."""
+    return looks_like_weights(path) and bool(_TRAINING_STATE.match(path.name))
 
 
 def usual_weights(folder: Path) -> Path | None:
@@ -161,53 +184,14 @@ def shard_paths(index: Path, limits: Limits) -> list[Path]:
     return list(dict.fromkeys(index.parent / name for name in names))
 
 
-def side_files(root: Path, folder: Path, limits: Limits) -> list[Path]:
-    """Configuration, tokenizer, model card and licence, and the code that they name."""
-
-    def travels(path: Path) -> bool:
-        if path.is_file() and not is_confined(root, path) and path.resolve().name != path.name:
-            raise MalformedInput(
-                f"{path} links to {path.resolve()}, which could be private; "
-                "put the file itself there, or remove the link"
-            )
-        return path.is_file()
-
-    known = [path for path in sorted(folder.iterdir()) if _SIDE_FILE.fullmatch(path.name)]
-    files = list(filter(travels, [*known, *sorted(folder.glob(f"{_TEMPLATES}/*.jinja"))]))
-    modules = [name for path in files for name in _named_modules(path, limits)]
-    for module in modules:  # which grows as imports are found
-        path = folder / f"{module}.py"
-        if path not in files and travels(path):
-            files.append(path)
-            modules += [name.decode() for name in _RELATIVE_IMPORT.findall(path.read_bytes())]
-    return files
-
-
-def left_out(folder: Path, kept: set[Path]) -> Iterator[Path]:
-    """What `folder` holds beside `kept`. A subfolder with nothing kept is listed as a whole."""
-    needed = {parent for path in kept for parent in path.parents}
-    for path in sorted(folder.iterdir()):
-        if path in needed:
-            yield from left_out(path, kept)
-        elif path not in kept:
-            yield path
-
-
-def _named_weights(config: Path, limits: Limits) -> list[str]:
+def _named_weights(config: Path, limits: Limits) -> Path | None:
     """The file or index that a configuration has `from_pretrained` take instead of the usual."""
     name = _setting(config, "transformers_weights", limits)
     if not isinstance(name, str):
-        return []
+        return None
     if not is_plain(encodable(name)):
         raise MalformedInput(f"{config} names the weights {name!r}, outside its folder; mend it")
-    return [name]
-
-
-def _named_modules(config: Path, limits: Limits) -> list[str]:
-    """The modules in a configuration's `auto_map`, which `trust_remote_code` imports."""
-    if not config.name.endswith("config.json"):
-        return []
-    return re.findall(r'"(\w+)\.\w+"', json.dumps(_setting(config, "auto_map", limits)))
+    return config.parent / name
 
 
 def _setting(config: Path, key: str, limits: Limits) -> object:

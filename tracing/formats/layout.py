@@ -19,13 +19,19 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     ties: dict[str, str] = {}  # name -> the earlier name of the same tensor
     skeleton: bytes = b""  # a checkpoint without its numbers: nesting, order and plain values
     shards: dict[str, "Shard"] = {}
+    variants: dict[str, "Shard"] = {}  # files that are rounded from the marked shards
     side_files: dict[str, bytes] = {}
     left_out: tuple[str, ...] = ()  # what the original holds and no copy does
+    reasons: dict[str, str] = {}  # why, for each of those
+
+    def reason_for(self, part: str) -> str:
+        """Why a part of `left_out` is, as a phrase that says what it is."""
+        return self.reasons.get(part, "what cannot be copied")
 
     @property
     def files(self) -> set[str]:
         """The paths in a copy that is a folder."""
-        return {*self.shards, *self.side_files} if self.format == FOLDER else set()
+        return {*self.shards, *self.variants, *self.side_files} if self.format == FOLDER else set()
 
 
 class Shard(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

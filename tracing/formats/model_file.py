@@ -11,6 +11,7 @@ from tracing.formats.contents import Contents
 from tracing.formats.damage import blaming
 from tracing.formats.layout import Layout
 from tracing.formats.limits import Limits
+from tracing.formats.secret_scan import require_no_secret_in
 from tracing.models import DescribedModel, TensorSpec, dtype_name, dtype_named
 from zkcred.arrays import Array
 from zkcred.errors import MalformedInput
@@ -40,7 +41,9 @@ class ModelFile(DescribedModel):
         if self._describe_layout is None:
             raise MalformedInput(f"{self.path} was opened as a suspect, and has no layout to copy")
         with blaming(self.path):
-            return self._describe_layout()
+            layout = self._describe_layout()
+        require_no_secret_in(layout, self.path)
+        return layout
 
     def close(self) -> None:
         self._fetch = _refuse_closed

@@ -1,5 +1,6 @@
 """Write a model as a file or a folder, one tensor at a time."""
 
+from contextlib import closing
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -9,6 +10,9 @@ from tracing.formats.catalogue import FORMATS, format_of_suffix
 from tracing.formats.folder_files import is_plain
 from tracing.formats.layout import FOLDER, Layout, Shard
 from tracing.formats.model_file import layout_specs
+from tracing.formats.open_files import OpenFiles
+from tracing.formats.opening import open_stored
+from tracing.formats.variants import rounded
 from tracing.models import DescribedModel, TensorSpec, describe
 from zkcred.arrays import Array, Model, ModelLike, as_model
 from zkcred.errors import MalformedInput, UnsupportedModel
@@ -36,7 +40,7 @@ def layout_for(path: PathLike, layout: Layout | None) -> Layout:
     path = Path(path)
     named = format_of_suffix(path.suffix.lower())
     layout = layout or Layout(format=named or "safetensors", suffix=path.suffix)
-    for shard in layout.shards.values():
+    for shard in (*layout.shards.values(), *layout.variants.values()):
         _require_writer(shard.layout.format)
     if layout.format != FOLDER:
         _require_writer(layout.format)
@@ -86,6 +90,22 @@ def _write_folder(model: Model, layout: Layout, folder: Path) -> None:
         _write_file(tensors_of(shard), shard.layout, place(relative))
     for relative, data in layout.side_files.items():
         place(relative).write_bytes(data)
+    # From the files, since marking and hashing each tensor once is enough.
+    with closing(OpenFiles(open_stored, most=32)) as files:
+        for relative, variant in layout.variants.items():
+            tensors = _rounded_tensors(variant, layout, folder, files)
+            _write_file(tensors, variant.layout, place(relative))
+
+
+def _rounded_tensors(variant: Shard, layout: Layout, folder: Path, files: OpenFiles) -> Model:
+    specs = layout_specs(variant.layout)
+    homes = {
+        name: folder / relative
+        for relative, shard in layout.shards.items()
+        if shard.prefix == variant.prefix
+        for name in shard.layout.tensors
+    }
+    return DescribedModel(specs, lambda name: rounded(files.fetch(homes[name], name), specs[name]))
 
 
 def _as_laid_out(model: Model, layout: Layout) -> Model:

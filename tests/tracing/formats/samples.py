@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
-from tracing.formats import open_model
+from tracing.formats import open_model, write_model
 
 
 def awkward_model():
@@ -62,3 +62,16 @@ def sharded(folder, model, count=2, stem="model", suffix=".safetensors", save=sa
 
 def files_in(folder):
     return sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file())
+
+
+def put(folder, files):
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+
+
+def copy_of(folder):
+    """An unmarked copy beside the folder, and the layout that made it."""
+    with open_model(folder) as base:
+        write_model(base, base.layout, folder.with_name("copy"))
+        return folder.with_name("copy"), base.layout

@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 
 import zkcred
 from tests.registries import small_model
-from tests.tracing.formats.samples import assert_same, files_in, read, sharded
+from tests.tracing.formats.samples import assert_same, copy_of, files_in, put, read, sharded
 from tracing.formats import Limits, open_model, write_model
 from zkcred.errors import MalformedInput
 
@@ -22,39 +22,12 @@ def folder(tmp_path):
     return sharded(tmp_path / "model", MODEL)
 
 
-def put(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-
-
-def copy_of(folder):
-    with open_model(folder) as base:
-        write_model(base, base.layout, folder.with_name("copy"))
-        return folder.with_name("copy"), base.layout
-
-
 @pytest.mark.parametrize("suspect", [False, True])
 @pytest.mark.parametrize("count", [1, 3, 70])
 def test_the_digest_is_the_same_for_one_file_or_many(tmp_path, count, suspect):
     model = {f"t{index}": np.full((2, 2), index) for index in range(70)}
     found = read(sharded(tmp_path / "model", model, count), suspect=suspect)
     assert zkcred.digest(found) == zkcred.digest(model)
-
-
-def test_a_copy_takes_side_files_but_no_other_weights_and_nothing_private(folder):
-    put(folder, dict.fromkeys(["tokenizer.json", "merges.txt", "LICENSE", "README.md"], "text"))
-    kept = files_in(folder)
-    strays = ["pytorch_model.bin", "tf_model.h5", "flax_model.msgpack", "optimizer.pt", ".env"]
-    strays += ["weights.json", "notes.txt", "trainer_state.json", "train.py", "kube_config.json"]
-    nested = ["onnx/model.onnx", ".git/lfs/objects/ab", ".cache/x", "checkpoint-5/config.json"]
-    put(folder, dict.fromkeys(strays + nested, "private"))
-    save_file(MODEL, folder / "model.fp16.safetensors")
-    copy, layout = copy_of(folder)
-    assert files_in(copy) == kept
-    assert all((copy / name).read_bytes() == (folder / name).read_bytes() for name in kept)
-    folders = [name.partition("/")[0] + "/" for name in nested]
-    assert sorted(layout.left_out) == sorted([*strays, *folders, "model.fp16.safetensors"])
 
 
 def test_code_that_the_configuration_names_travels(folder):
@@ -94,7 +67,7 @@ def test_the_components_of_a_pipeline_are_one_model(tmp_path):
     folder = tmp_path / "pipeline"
     sharded(folder / "unet", MODEL, stem="diffusion_pytorch_model")
     sharded(folder / "text_encoder", MODEL)
-    index = json.dumps(dict.fromkeys(["unet", "text_encoder", "scheduler", "..", "_class"], 0))
+    index = json.dumps(dict.fromkeys(["unet", "text_encoder", "scheduler", ".."], ("a", "B")))
     put(folder, {"model_index.json": index, "scheduler/scheduler_config.json": "{}"})
     expected = files_in(folder)
     put(folder, dict.fromkeys(["unet/diffusion_pytorch_model.bin", "whole.ckpt"], "unmarked"))
