@@ -4,7 +4,7 @@ A carrier never sees the code. It is handed one row to embed, and reads without 
 independence is the premise of every certificate.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -20,6 +20,8 @@ from zkcred.errors import MalformedInput, UnsupportedModel
 
 Row: TypeAlias = NDArray[np.uint8]
 Values: TypeAlias = NDArray[np.float64]
+# Consecutive weights: the number of the first, and each one's evidence and precision.
+Weighed: TypeAlias = tuple[int, Array, Array]
 Settings = TypeVar("Settings", bound=msgspec.Struct)
 
 
@@ -52,6 +54,8 @@ class Readout:
 
     `parts` are the same values read from parts of the model, for the reader in
     `decoders.agreement`. Each matrix of them is a band, with one part in each row.
+
+    `residuals` goes through the suspect again, part by part, so that seals can be read from it.
     """
 
     values: Values = field(repr=False)
@@ -59,6 +63,7 @@ class Readout:
     precision: Values | None = field(default=None, repr=False)
     related: bool = True  # False if the suspect has only its shapes in common with the base
     parts: tuple[Array, ...] = field(default=(), repr=False)
+    residuals: Callable[[], Iterable[Iterable[Weighed]]] | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,7 @@ from tracing.carriers.spread.adapter import (
 )
 from tracing.carriers.spread.directions import BANDS, band_slices, residual
 from tracing.carriers.spread.floats import widen
-from tracing.carriers.spread.parts import PartSums
-from tracing.carriers.spread.pattern import SignEstimator
+from tracing.carriers.spread.parts import Part, PartSums
 from tracing.carriers.spread.reading import Weigher
 from tracing.carriers.spread.sites import AdapterSettings, Floats, Grid, Site
 from tracing.models import describe
@@ -65,17 +64,20 @@ def read_adapter(
     if not sightings:
         return None
     parts = PartSums(context.key, context.length, sites, BANDS)
-    estimator = SignEstimator(context.key, context.length)
     site_of = {name: site for site in sites for name in site.names}
     fits: dict[int, tuple[int, float]] = {}  # each site's size and best fit, by its start
-    for sighting in sightings:
-        pair = sighting.module.pair
-        for name, seen, mixing in _seen_factors(sighting):
-            if site := site_of.get(name):
-                for band, weighed in enumerate(_weigh(site, seen, mixing, name == pair.down)):
-                    estimator.add(site.start, *weighed)
-                    parts.add(site, band, estimator.take_sums())
-                fits[site.start] = max(fits.get(site.start, (0, 0.0)), (site.size, sighting.fit))
+
+    def weighed_bands() -> Iterator[Part]:
+        for sighting in sightings:
+            pair = sighting.module.pair
+            for name, seen, mixing in _seen_factors(sighting):
+                if site := site_of.get(name):
+                    for band, weighed in enumerate(_weigh(site, seen, mixing, name == pair.down)):
+                        yield site, band, [(site.start, *weighed)]
+                    found = site.size, sighting.fit
+                    fits[site.start] = max(fits.get(site.start, (0, 0.0)), found)
+
+    parts.gather(weighed_bands)
     read = sum(size for size, _ in fits.values())
     fit = sum(size * fit for size, fit in fits.values()) / max(read, 1)
     notes = {note for each in sightings if each.fit > _LEAST_FIT for note in each.notes}

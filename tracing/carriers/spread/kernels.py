@@ -103,6 +103,32 @@ def _rounded(value: Any, step: Any, inverse_step: Any, dither: Any) -> Any:
 
 
 @kernel
+def _in_steps(move: Any, gap: Any, dither: Any) -> Any:
+    """A move as a whole number of a dequantised base's steps."""
+    return _rounded(move, gap, _ONE / gap, dither) if gap > 0 else _ZERO
+
+
+@kernel
+def _moved(weight: Any, move: Any, amplitude: Any, dither: Any, spacing: Any) -> tuple[Any, Any]:
+    """The weight after its move, on its grid, and whether it may take that value."""
+    relative, finest, limit = spacing
+    target = weight + move
+    # Round coarsely enough that comparing two releases cannot reveal a coefficient.
+    step = _larger(_binade(target) * relative, _binade(amplitude) * f32(2.0**-12))
+    step = _larger(step, finest)
+    value = _rounded(target, step, _reciprocal(step), dither)
+    return value, (weight != 0) & (amplitude > _TINY) & (abs(value) <= limit)
+
+
+@kernel
+def _fill_amplitudes(rows: Array, columns: Array, out: Array) -> None:
+    for r in range(len(rows)):
+        amplitudes = out[r * len(columns) :]
+        for c in range(len(columns)):
+            amplitudes[c] = rows[r] * columns[c]
+
+
+@kernel
 def mark(
     weights: Array,
     rows: Array,
@@ -117,11 +143,7 @@ def mark(
     sums: Array,
 ) -> None:
     """Mark a flat band of rows into `out`, and add what the rounded values read as to `sums`."""
-    relative, finest, limit = spacing
-    for r in range(len(rows)):
-        amplitudes = out[r * len(columns) :]
-        for c in range(len(columns)):
-            amplitudes[c] = rows[r] * columns[c]
+    _fill_amplitudes(rows, columns, out)
     index = 0
     while index < len(words):
         position, run = _next_run(index, start, len(words), shifts, len(signs))
@@ -131,17 +153,85 @@ def mark(
             weight, amplitude, g, dither = ws[i], outs[i], _coefficient(vs[i]), _dither(vs[i])
             move = amplitude * g * ss[i]
             if steps is not None:
-                gap = steps[index + i]
-                move = _rounded(move, gap, _ONE / gap, dither) if gap > 0 else _ZERO
-            target = weight + move
-            # Round coarsely enough that comparing two releases cannot reveal a coefficient.
-            step = _larger(_binade(target) * relative, _binade(amplitude) * f32(2.0**-12))
-            step = _larger(step, finest)
-            value = _rounded(target, step, _reciprocal(step), dither)
-            usable = (weight != 0) & (amplitude > _TINY) & (abs(value) <= limit)
+                move = _in_steps(move, steps[index + i], dither)
+            value, usable = _moved(weight, move, amplitude, dither, spacing)
             outs[i] = value if usable else weight
             correlations[i] += g * (value - weight) / amplitude if usable else _ZERO
             energies[i] += g * g if usable else _ZERO
+        index += run
+
+
+@kernel
+def seal(
+    weights: Array,
+    rows: Array,
+    columns: Array,
+    steps: Array | None,
+    spacing: Any,
+    words: Array,
+    seal_words: Array,
+    zero: Array,
+    one: Array,
+) -> None:
+    """Write a flat band's two versions: less and plus the seal's pattern, with `words`' dither."""
+    _fill_amplitudes(rows, columns, zero)
+    for i in range(len(words)):
+        weight, amplitude, dither = weights[i], zero[i], _dither(words[i])
+        up = amplitude * _coefficient(seal_words[i])
+        down = -up
+        if steps is not None:
+            down, up = _in_steps(down, steps[i], dither), _in_steps(up, steps[i], dither)
+        value, usable = _moved(weight, down, amplitude, dither, spacing)
+        zero[i] = value if usable else weight
+        value, usable = _moved(weight, up, amplitude, dither, spacing)
+        one[i] = value if usable else weight
+
+
+@kernel
+def spread_out(values: Array, words: Array, shifts: Array, start: int, out: Array) -> None:
+    """The mark, in amplitudes, of a row that has these `values` in place of signs."""
+    index = 0
+    while index < len(words):
+        position, run = _next_run(index, start, len(words), shifts, len(values))
+        vs, ws, outs = values[position:], words[index:], out[index:]
+        for i in range(run):
+            outs[i] = _coefficient(ws[i]) * vs[i]
+        index += run
+
+
+@summing_kernel
+def correlate_stripes(
+    evidence: Array,
+    precision: Array,
+    own: Array,
+    seal_words: Array,
+    place: int,
+    stripe: int,
+    sums: Array,
+) -> None:
+    """Add a flat band to its segments' `sums`. It starts at weight `place` of the stripes.
+
+    The sums are a correlation and an energy for each of: the seal's pattern, the mark `own`, and
+    the residuals themselves.
+    """
+    index = 0
+    while index < len(evidence):
+        number, offset = divmod(place + index, stripe)
+        run = min(stripe - offset, len(evidence) - index)
+        es, ps, ms, ws = evidence[index:], precision[index:], own[index:], seal_words[index:]
+        seal_sum, seal_energy, own_sum, own_energy = _ZERO, _ZERO, _ZERO, _ZERO
+        squares, expected = _ZERO, _ZERO
+        for i in range(run):
+            g = _coefficient(ws[i])
+            seal_sum += g * es[i]
+            seal_energy += g * g * ps[i]
+            own_sum += ms[i] * es[i]
+            own_energy += ms[i] * ms[i] * ps[i]
+            squares += es[i] * es[i]
+            expected += ps[i]
+        totals = (seal_sum, seal_energy, own_sum, own_energy, squares, expected)
+        for kind in range(len(totals)):
+            sums[kind, number % sums.shape[1]] += totals[kind]
         index += run
 
 

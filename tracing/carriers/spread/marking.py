@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from functools import reduce
+from typing import TypeAlias
 
 import numpy as np
 
@@ -16,6 +17,9 @@ from tracing.carriers.spread.sites import Floats, Site
 from tracing.models import DescribedModel, describe
 from zkcred.arrays import Array, Model
 from zkcred.errors import MalformedInput
+
+# The gap between values relative to their size, the finest gap, and the largest value.
+Spacing: TypeAlias = tuple[np.float32, np.float32, np.float32]
 
 
 def mark(model: Model, sites: Sequence[Site], key: bytes, row: Row) -> Embedding:
@@ -43,6 +47,18 @@ def mark(model: Model, sites: Sequence[Site], key: bytes, row: Row) -> Embedding
     return Embedding(DescribedModel(describe(model), fetch), read_back)
 
 
+def rounding(matrix: Array, site: Site) -> tuple[Floats | None, Spacing]:
+    """The site's grid as the kernels take it: each weight's step if it has one, and the spacing."""
+    grid = site.grid
+    steps = even_steps(matrix, grid.axis, grid.run) if grid.run else None
+    spacing = (
+        np.float32(2 ** (1 - grid.precision)),
+        np.float32(2**grid.finest),
+        np.float32(limits(matrix.dtype).max),
+    )
+    return steps, spacing
+
+
 def _mark_tensor(
     tensor: Array, site: Site, pattern: Pattern, signs: Floats
 ) -> tuple[Array, Floats]:
@@ -50,13 +66,8 @@ def _mark_tensor(
     if tensor.size != site.size:
         raise MalformedInput(f"tensor {site.names[0]!r} does not have the base's shape")
     matrix, marked = tensor.reshape(site.shape), np.empty(site.shape, tensor.dtype)
-    grid, direct = site.grid, tensor.dtype == np.float32
-    steps = even_steps(matrix, grid.axis, grid.run) if grid.run else None
-    spacing = (
-        np.float32(2 ** (1 - grid.precision)),
-        np.float32(2**grid.finest),
-        np.float32(limits(tensor.dtype).max),
-    )
+    direct = tensor.dtype == np.float32
+    steps, spacing = rounding(matrix, site)
 
     def mark_bands(chosen: Sequence[slice]) -> Floats:
         sums = np.zeros((2, len(signs)), np.float32)

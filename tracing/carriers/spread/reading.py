@@ -1,16 +1,17 @@
 """Recover a row's signs from a suspect that is already in the base's layout."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
 from tracing.alignment import Alignment
-from tracing.carriers.interface import Context, Coverage, Readout
+from tracing.carriers.interface import Context, Coverage, Readout, Weighed
 from tracing.carriers.spread import kernels
 from tracing.carriers.spread.bands import bands
 from tracing.carriers.spread.directions import BANDS, in_bands, residual, stored_directions
 from tracing.carriers.spread.floats import widen
-from tracing.carriers.spread.parts import PartSums
+from tracing.carriers.spread.parts import Part, PartSums
 from tracing.carriers.spread.pattern import SignEstimator
 from tracing.carriers.spread.sites import Floats, Site, inverse
 from tracing.derivation import derive, keystream
@@ -39,9 +40,7 @@ class Weigher:
     def _name(self, site: Site) -> str:
         return next((name for name in site.names if name in self._suspect), "")
 
-    def weigh(
-        self, site: Site, whole: Floats | None = None
-    ) -> Iterator[tuple[int, Floats, Floats]]:
+    def weigh(self, site: Site, whole: Floats | None = None) -> Iterator[Weighed]:
         """The arguments of `SignEstimator.add`, for a few rows at a time.
 
         They are gathered in `whole`, if that is given: the evidence, and then the precisions.
@@ -89,28 +88,34 @@ def read_in_parts(
 ) -> Readout:
     """Read each site as a part and, where it has `directions`, each of their bands too."""
     weigher = Weigher(context.base, suspect, sites, context.key)
-    parts = PartSums(context.key, context.length, sites, BANDS if directions else 1)
-    estimator = SignEstimator(context.key, context.length)
+    sums = PartSums(context.key, context.length, sites, BANDS if directions else 1)
+    sums.gather(partial(_parts, weigher, directions))
+    return sums.readout(weigher.coverage(), sums.whole.precision(), suspect.related)
+
+
+def _parts(weigher: Weigher, directions: Model) -> Iterator[Part]:
     for site in weigher.found_sites():
         tuned = stored_directions(directions, site)
-        whole = None if tuned is None else np.empty((2, *site.shape), np.float32)
-        for weighed in weigher.weigh(site, whole):
-            estimator.add(*weighed)
-        rest = estimator.take_sums()
-        if tuned is not None and whole is not None:
-            energies = rest[1].copy()
-            factors = in_bands(site, tuned, residual(site, *whole))
-            for band, (up, down, share) in enumerate(factors):
-                for rows in bands(site.shape):
-                    precision = whole[1, rows]
-                    start = site.start + rows.start * site.shape[1]
-                    estimator.add(start, up[rows] @ down * precision, precision)
-                sums = estimator.take_sums()
-                sums[1] = share * energies
-                parts.add(site, band, sums)
-                rest -= sums
-        parts.add(site, -1, rest)
-    return parts.readout(weigher.coverage(), parts.whole.precision(), suspect.related)
+        if tuned is None:
+            yield site, -1, weigher.weigh(site)
+            continue
+        whole = np.empty((2, *site.shape), np.float32)
+        for _ in weigher.weigh(site, whole):
+            pass
+        (rest, precision), rest_share = whole, 1.0
+        for band, (up, down, share) in enumerate(in_bands(site, tuned, residual(site, *whole))):
+            evidence = up @ down
+            evidence *= precision
+            yield site, band, _in_rows(site, evidence, precision, share)
+            rest -= evidence
+            rest_share -= share
+        yield site, -1, _in_rows(site, rest, precision, rest_share)
+
+
+def _in_rows(site: Site, evidence: Floats, precision: Floats, share: float) -> Iterator[Weighed]:
+    for rows in bands(site.shape):
+        start = site.start + rows.start * site.shape[1]
+        yield start, evidence[rows], precision[rows] * np.float32(share)
 
 
 def _sample(matrix: Array, ranks: Array) -> Array | slice:
