@@ -21,6 +21,8 @@ RECORDS = {
     "issued": "release name row public_key salt",
     "copied": "release name digest salt",
     "receipted": "release name digest head proof public_key salt",
+    "round": "release number base",
+    "patterned": "release name commitment salt",
     "probed": "release carrier count labels digest",
     "charged": "case budget suspect observations finding spent",
     "annotated": "case leads helping_slots salt",
@@ -33,7 +35,7 @@ RECORDS = {
 FINDING = """case release verdict budget accused leads readings carrier probes name tail decoder
 score threshold bound reason share capacity issued positions erased coverage unit read total fit
 notes thresholds innocent points suspect size digest basis numbers_to_forge copies date receipt
-cautions reader readers parent"""
+cautions round reader readers parent"""
 # For each carrier, its settings and its arrays.
 CARRIERS = {
     "spread": ("version sites", "scales"),

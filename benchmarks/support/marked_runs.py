@@ -31,10 +31,13 @@ class MarkedServer(Server):
         clients: int,
         watched: int = 0,
         plain_average: bool = False,
+        certify_rounds: bool = False,
     ) -> None:
         super().__init__(state)
         registry.enroll_many(map(name_of, range(clients)))
-        self.federation = tracing.Federation.create(registry, state, name="run")
+        self.federation = tracing.Federation.create(
+            registry, state, name="run", certify_rounds=certify_rounds
+        )
         self.initial, self._plain_average = state, plain_average
         self.sent: list[dict[int, Model]] = [{} for _ in range(watched)]
         self.trained: list[dict[int, Model]] = [{} for _ in range(watched)]

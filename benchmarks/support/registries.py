@@ -10,6 +10,7 @@ import numpy as np
 
 import tracing
 from tracing.budget import DEFAULT_TOTAL, BudgetLike
+from tracing.federation import noise
 from tracing.registry import log
 from zkcred.arrays import Array
 
@@ -21,6 +22,7 @@ def seeded_registry(
     # Salts decide the rows of recipients without a key. This holds until the next registry.
     salts = random.Random(key)
     log.new_salt = lambda: salts.randbytes(32).hex()
+    noise.random_bytes = random.Random(key + b"noise").randbytes
     with mock.patch("tracing.registry.store.secrets.token_bytes", return_value=key):
         return tracing.Registry.create(path, total_budget=total_budget)
 

@@ -5,10 +5,11 @@ Flower runs each message in a new process, so nothing is imported or loaded befo
 
 from logging import ERROR
 from pathlib import Path
+from typing import Any
 
 from flwr.app import ConfigRecord, Context, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.clientapp.typing import ClientAppCallable
+from flwr.clientapp.typing import ClientAppCallable, Mod
 from flwr.common.logger import log
 
 import tracing
@@ -53,11 +54,43 @@ def credential_mod(message: Message, context: Context, call_next: ClientAppCalla
     return reply
 
 
+def update_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+    """Reply with trained - sent, so that no mark enters a secure sum. It follows SecAgg's mod."""
+    if message.metadata.message_type != MessageType.TRAIN:
+        return call_next(message, context)
+    from tracing.federation.tensors import change_from, checked
+
+    # Read first, since the app may consume the arrays as it loads them.
+    sent = dict(protocol.to_model(message.content.array_records["fitins.parameters"]))
+    reply = call_next(message, context)
+    if reply.has_content():
+        trained = protocol.to_model(reply.content.array_records["fitres.parameters"])
+        if len(trained) != len(sent):
+            raise MalformedInput("under secure aggregation, return every array that was sent")
+        update = {
+            name: change_from(sent[name], tensor)
+            for name, tensor in checked(trained, sent, "the trained model")
+        }
+        reply.content["fitres.parameters"] = protocol.to_record(update)
+        reply.content[protocol.UPDATE] = ConfigRecord()
+    return reply
+
+
 class TracedClientApp(ClientApp):
     """A `ClientApp` behind `credential_mod`.
 
     Flower runs `mods=` only for message types that the app handles, which a login is not.
+    `update_mod` is put after a mod for secure aggregation.
     """
+
+    def __init__(self, client_fn: Any = None, mods: list[Mod] | None = None) -> None:
+        given, chain = mods or [], list[Mod]()
+        for mod in given:
+            chain.append(mod)
+            secure = getattr(mod, "__name__", "") in ("secaggplus_mod", "secagg_mod")
+            if secure and update_mod not in given:
+                chain.append(update_mod)
+        super().__init__(client_fn, chain)
 
     def __call__(self, message: Message, context: Context) -> Message:
         return credential_mod(message, context, super().__call__)
@@ -70,7 +103,8 @@ def _require_no_model(message: Message) -> None:
     if works_on_a_model or message.content.array_records:
         raise MalformedInput(
             f"the server did not mark its {kind!r} message, so this node refuses it; run the "
-            "server's strategy under Traced, with a zkcred no older than this node's"
+            "server under Traced, TracedServerApp or TracedWorkflow, with a zkcred no older than "
+            "this node's"
         )
 
 

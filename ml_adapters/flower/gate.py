@@ -1,5 +1,6 @@
 """The grid as a strategy sees it: only nodes that logged in, and no way out for a bare model."""
 
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from logging import INFO, WARNING
@@ -45,6 +46,7 @@ class Gate(Grid):
 
     `admit(client)` raises for a client that may get none. ArrayRecords under the keys in `unmarked`
     are no models. They pass as they are, like all other records, unless they resemble a base.
+    With `renaming`, a reply's arrays are restored whatever their names.
     """
 
     def __init__(
@@ -52,18 +54,23 @@ class Gate(Grid):
         grid: Grid,
         registry: tracing.Registry,
         mark: Marker,
-        admit: Callable[[str], None] | None = None,
+        admit: Callable[[str], object] | None = None,
         unmarked: Collection[str] = (),
+        *,
+        renaming: bool = False,
     ) -> None:
         self.grid, self._registry, self._mark, self._unmarked = grid, registry, mark, unmarked
-        self._admit = admit
+        self._admit, self._renaming = admit, renaming
+        self._lock = threading.RLock()  # the legacy server has a thread for each node
         self._sessions = Sessions(registry, grid)
         self.bases = BaseDetector()
         self._asked_to_train = self._trained = False
         self._failure = "no node answered"  # why the last training reply was of no use
+        self._fault: ZkcredError | None = None  # why a message could not be sent
         self._awaited: dict[int, list[_Sent]] = {}
         self._signed: set[int] = set()
         self.clients: dict[int, str] = {}  # who each node was when it was last sent something
+        self.masked: set[int] = set()  # nodes whose replies went into a secure sum
 
     @property
     def run(self) -> Run:
@@ -76,15 +83,16 @@ class Gate(Grid):
         return self.grid.create_message(*args, **kwargs)
 
     def get_node_ids(self) -> list[int]:
-        return list(self._sessions.admit())
+        with self._lock:
+            return list(self._sessions.admit())
 
     def get_nodes(self) -> list[Any]:
-        admitted = self._sessions.admit()
+        admitted = self.get_node_ids()
         return [node for node in self.grid.get_nodes() if node.node_id in admitted]
 
     def push_messages(self, messages: Iterable[Message]) -> list[Any]:
         """As Flower's, with None for each message that did not go."""
-        marked = list(self._marked(messages))
+        marked = self._marked(messages)
         ids = iter(self.grid.push_messages([message for message in marked if message]))
         return [next(ids, None) if message else None for message in marked]
 
@@ -103,26 +111,31 @@ class Gate(Grid):
 
     def incoming(self, replies: Iterable[Message], asked: Iterable[Message] = ()) -> list[Message]:
         """The replies without their marks, or errors. The rest of `asked` have timed out."""
-        restored = [self._restored(reply) for reply in replies]
-        for message in asked:
-            self._forget(message)
-        return restored
+        replies = list(replies)
+        with self._lock:
+            restored = [self._restored(reply) for reply in replies]
+            for message in asked:
+                self._forget(message)
+            return restored
 
     def leave_out(self, node: int, reason: object) -> None:
         """Report a reply that cannot be used."""
-        self._failure = str(reason)
-        self._sessions.refuse(node, f"its reply is left out: {reason}")
+        with self._lock:
+            self._failure = str(reason)
+            self._sessions.refuse(node, f"its reply is left out: {reason}")
 
     def require_training(self, folded: bool = True) -> None:
         """Raise if nodes were asked to train in vain. `folded` is False if the caller knows so."""
+        if self._fault:  # the legacy server takes it for a node's failure, and goes on
+            raise self._fault
         if self._asked_to_train and not (self._trained and folded):
             raise MalformedInput(
                 "no training reply could be used, so nothing is released or handed out; "
                 f"mend this and run again: {self._failure}"
             )
 
-    def hand_out(self, copy_for: Callable[[str], Copy], timeout: float) -> None:
-        """Send every node its final copy, to keep and to sign for."""
+    def hand_out(self, copy_for: Callable[[str], Copy], timeout: float | None) -> list[str]:
+        """Send every node its final copy, to keep and to sign for. Return those who signed."""
         messages = []
         for node, client in self._sessions.admit().items():
             if self._admits(node, client):
@@ -130,16 +143,26 @@ class Gate(Grid):
                 messages.append(self._pack(message, client, "model", copy, sign=True))
                 self.clients[node] = client
         replies = self.incoming(self.grid.send_and_receive(messages, timeout=timeout), messages)
-        done = {reply.metadata.src_node_id for reply in replies if reply.has_content()}
-        for message in messages:
-            node = message.metadata.dst_node_id
-            if node in done:
-                log(INFO, "zkcred: %r signed for its final copy", self.clients[node])
-            else:
-                log(WARNING, "zkcred: %r did not sign for its final copy", self.clients[node])
+        done = [self.clients[each.metadata.src_node_id] for each in replies if each.has_content()]
+        for client in dict.fromkeys(self.clients.values()):
+            if client in done:
+                log(INFO, "zkcred: %r signed for its final copy", client)
+            elif not self._registry.recipient(client).revoked:
+                later = "send it later with ml_adapters.flower.hand_out"
+                log(WARNING, "zkcred: %r did not sign for its final copy; %s", client, later)
+        return done
 
-    def _marked(self, messages: Iterable[Message]) -> Iterator[Message | None]:
+    def _marked(self, messages: Iterable[Message]) -> list[Message | None]:
         messages = list(messages)
+        with self._lock:
+            self._asked_to_train |= any(map(_is_training, messages))
+            try:
+                return list(self._each_marked(messages))
+            except ZkcredError as error:
+                self._fault = error
+                raise
+
+    def _each_marked(self, messages: list[Message]) -> Iterator[Message | None]:
         admitted = self._sessions.admit() if messages else {}
         self.clients |= admitted
         # Flower's strategies share one content among all of their messages.
@@ -147,7 +170,6 @@ class Gate(Grid):
         keys = {identity: self._screen(content) for identity, content in contents.items()}
         for message in messages:
             node, key = message.metadata.dst_node_id, keys[id(message.content)]
-            self._asked_to_train |= _is_training(message)
             if node not in admitted:
                 log(WARNING, "zkcred: node %d is not logged in, so it is sent nothing", node)
                 yield None
@@ -222,14 +244,26 @@ class Gate(Grid):
             if sent.digest:
                 self._file_receipt(node, reply, sent.digest)
             protocol.take_fields(reply)
+            if protocol.is_masked(reply):
+                self._accept_masked(node, reply)
             for key, record in reply.content.array_records.items():
-                if sent.restore and key not in self._unmarked and sent.tensors & record.keys():
+                is_model = bool(record) if self._renaming else bool(sent.tensors & record.keys())
+                if sent.restore and key not in self._unmarked and is_model:
                     reply.content[key] = protocol.to_record(sent.restore(protocol.to_model(record)))
         except ZkcredError as error:
             self.leave_out(node, error)
             return make_message(reply.metadata, error=Error(ErrorCode.UNKNOWN, f"zkcred: {error}"))
         self._trained |= _is_training(sent.message)
         return reply
+
+    def _accept_masked(self, node: int, reply: Message) -> None:
+        """A reply that is refused here counts as a drop-out, and so stays masked."""
+        if reply.content.pop(protocol.UPDATE, None) is None:
+            raise MalformedInput(
+                "it masked its whole model, whose mark would enter the sum; "
+                "list update_mod right after secaggplus_mod"
+            )
+        self.masked.add(node)
 
     def _file_receipt(self, node: int, reply: Message, digest: bytes) -> None:
         try:

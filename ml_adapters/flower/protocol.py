@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from flwr.app import Array, ArrayRecord, Message
 from flwr.common.constant import SType
+from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key
 
 from zkcred.arrays import LazyModel, Model
 from zkcred.errors import MalformedInput
@@ -13,6 +14,8 @@ RECORD = "zkcred"  # the key of our ConfigRecord, which the app never sees
 # The key of an empty ConfigRecord on all that passed the gate. It is a record of its own, since a
 # node of an earlier version reads anything in RECORD as a request to sign.
 STAMP = "zkcred-stamp"
+# The key of an empty ConfigRecord on a reply that holds trained - sent, for a secure sum.
+UPDATE = "zkcred-update"
 LOGIN = "query.zkcred_login"
 HAND_OUT = "query.zkcred_model"
 REFUSAL = "query.zkcred_refusal"
@@ -28,6 +31,11 @@ def take_fields(message: Message) -> Mapping[str, object]:
     if not message.has_content() or RECORD not in message.content.config_records:
         return {}
     return message.content.pop(RECORD)
+
+
+def is_masked(reply: Message) -> bool:
+    """Whether a reply holds SecAgg+'s masked vector."""
+    return Key.MASKED_PARAMETERS in reply.content.config_records.get(RECORD_KEY_CONFIGS, ())
 
 
 def to_model(record: ArrayRecord) -> Model:

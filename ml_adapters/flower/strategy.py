@@ -1,20 +1,16 @@
 """`Traced`: any Flower strategy, with logins, marked rounds and a certified hand-out."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterable
-from logging import INFO
-from pathlib import Path
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
-from flwr.common.logger import log
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Result, Strategy
+from flwr.serverapp.strategy import FedAvg, Result, Strategy
 
 from ml_adapters.flower import protocol
-from ml_adapters.flower.gate import Copy, Gate
+from ml_adapters.flower.traced_run import TracedRun, private_registry, require_plain_average
 from tracing import Federation, Registry
-from zkcred.arrays import Model
 from zkcred.errors import MalformedInput
 from zkcred.outputs import PathLike
 
@@ -24,28 +20,26 @@ class Traced(Strategy):
 
     `name` is the final release's, by default "flower-RUN_ID"; a run that finds its name unfinished
     resumes from the stored base. `unmarked` lists the keys of ArrayRecords that hold no model.
-    `options` go to `Federation.create`.
+    `decode` turns a reply's arrays into a model or a `Reply`. Other `options` go to
+    `Federation.create`.
     """
 
-    def __init__(
-        self,
-        strategy: Strategy,
-        registry: Registry | PathLike,
-        *,
-        name: str | None = None,
-        unmarked: Collection[str] = (),
-        **options: Any,
-    ) -> None:
+    def __init__(self, strategy: Strategy, registry: Registry | PathLike, **options: Any) -> None:
         if not isinstance(strategy, Strategy):
             raise MalformedInput(
-                "Traced wraps a flwr.serverapp.strategy.Strategy; port a flwr.server one first"
+                "Traced wraps a flwr.serverapp.strategy.Strategy; for one from flwr.server, "
+                "use TracedServerApp or TracedWorkflow"
             )
         self.strategy, self.registry = strategy, private_registry(registry)
-        self._name, self._options = name, options
-        self._unmarked = {unmarked} if isinstance(unmarked, str) else set(unmarked)
+        self._options = options
         self._asked: list[Message] = []
-        self._gate: Gate | None = None
-        self.federation: Federation | None = None
+        self._run: TracedRun | None = None
+        if options.get("certify_rounds"):
+            self._require_certifiable()
+
+    @property
+    def federation(self) -> Federation | None:
+        return self._run.federation if self._run else None
 
     def start(
         self,
@@ -58,12 +52,12 @@ class Traced(Strategy):
         evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
     ) -> Result:
         """Run the strategy's own `start`, then `hand_out`. The result's arrays are unmarked."""
-        self._gate = None
-        gate, federation = self._join(grid, initial_arrays)
-        base = federation.base
+        self._run = None
+        run = self._join(grid, initial_arrays)
+        base = run.federation.base
         arrays = protocol.to_record({name: base[name] for name in initial_arrays})
-        result = self.strategy.start(
-            grid=gate,
+        result = self._aggregating(run).start(
+            grid=run.gate,
             initial_arrays=arrays,
             num_rounds=num_rounds,
             timeout=timeout,
@@ -76,18 +70,14 @@ class Traced(Strategy):
 
     def hand_out(self, grid: Grid, arrays: ArrayRecord, timeout: float = 3600) -> None:
         """Release `arrays`, and send every node its certified copy. `start` does so by itself."""
-        gate, federation = self._join(grid, arrays)
-        gate.require_training()
-        federation.advance(protocol.to_model(arrays))
-        release = federation.finish()
-        gate.hand_out(lambda who: Copy(release.issue(who)), timeout)
+        self._join(grid, arrays).finish(protocol.to_model(arrays), timeout)
 
     # Only a loop of the user's own comes through these four.
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
-        gate, _ = self._join(grid, arrays)
+        gate = self._join(grid, arrays).gate
         messages = self.strategy.configure_train(server_round, arrays, config, gate)
         self._asked = gate.outgoing(messages)
         return self._asked
@@ -95,12 +85,13 @@ class Traced(Strategy):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        return self.strategy.aggregate_train(server_round, self._restored(replies))
+        restored = self._restored(replies)
+        return self._aggregating(cast(TracedRun, self._run)).aggregate_train(server_round, restored)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
-        gate, _ = self._join(grid, arrays)
+        gate = self._join(grid, arrays).gate
         messages = self.strategy.configure_evaluate(server_round, arrays, config, gate)
         self._asked = gate.outgoing(messages)
         return self._asked
@@ -113,25 +104,27 @@ class Traced(Strategy):
     def summary(self) -> None:
         self.strategy.summary()
 
-    def _restored(self, replies: Iterable[Message]) -> list[Message]:
-        if self._gate is None:
-            raise MalformedInput("nothing was sent yet; call configure_train first")
-        return self._gate.incoming(replies, self._asked)
+    def _aggregating(self, run: TracedRun) -> Strategy:
+        if not run.federation.certified_rounds:
+            return self.strategy
+        self._require_certifiable()
+        return _FoldingStrategy(cast(FedAvg, self.strategy), run)
 
-    def _join(self, grid: Grid, arrays: ArrayRecord) -> tuple[Gate, Federation]:
+    def _require_certifiable(self) -> None:
+        require_plain_average(self.strategy, FedAvg, "aggregate_train", "start")
+
+    def _restored(self, replies: Iterable[Message]) -> list[Message]:
+        if self._run is None:
+            raise MalformedInput("nothing was sent yet; call configure_train first")
+        return self._run.gate.incoming(replies, self._asked)
+
+    def _join(self, grid: Grid, arrays: ArrayRecord) -> TracedRun:
         self._require_outermost()
-        if self._gate is None or self.federation is None:
-            name = self._name or f"flower-{grid.run.run_id}"
-            self.federation = Federation.resume(
-                self.registry, protocol.to_model(arrays), name=name, **self._options
-            )
-            log(INFO, "zkcred: %s begins at its round %d", name, self.federation.round)
-            self._gate = Gate(
-                grid, self.registry, self._mark, self.federation.admit, self._unmarked
-            )
-            self._gate.bases.remember(self.federation.base)
-        self._gate.bases.remember(protocol.to_model(arrays))
-        return self._gate, self.federation
+        run = self._run or TracedRun(grid, self.registry, **self._options)
+        run.join(protocol.to_model(arrays))
+        run.gate.bases.remember(protocol.to_model(arrays))
+        self._run = run
+        return run
 
     def _require_outermost(self) -> None:
         """A wrapper's `start` bypasses ours, and with it the release and the hand-out.
@@ -149,20 +142,35 @@ class Traced(Strategy):
                 )
             frame = frame.f_back
 
-    def _mark(self, client: str, model: Model) -> Copy:
-        copy, delivery = cast(Federation, self.federation).relay(client, model)
-        return Copy(copy, delivery.restore)
 
+class _FoldingStrategy(Strategy):
+    """For certified rounds: FedAvg's sampling and metrics, and the federation's own fold."""
 
-def private_registry(registry: Registry | PathLike) -> Registry:
-    """Open a registry, unless it lies in a Flower app, whose folder is published to every node."""
-    if not isinstance(registry, Registry):
-        registry = Registry.open(Path(registry).expanduser())
-    for folder in registry.path.parents:
-        project = folder / "pyproject.toml"
-        if project.is_file() and b"[tool.flwr.app" in project.read_bytes():
-            raise MalformedInput(
-                f"the registry is inside the Flower app {folder}, which is bundled for every node; "
-                "move the registry out of it"
-            )
-    return registry
+    def __init__(self, strategy: FedAvg, run: TracedRun) -> None:
+        self._strategy, self._run = strategy, run
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        replies = list(replies)
+        _, metrics = self._strategy.aggregate_train(server_round, replies)  # checks their form too
+        weights = {
+            reply.metadata.src_node_id: record[self._strategy.weighted_by_key]
+            for reply in replies
+            if reply.has_content()
+            for record in reply.content.metric_records.values()
+        }
+        base = self._run.fold(weights)
+        return None if base is None else protocol.to_record(base), metrics
+
+    def configure_train(self, *args: Any, **kwargs: Any) -> Iterable[Message]:
+        return self._strategy.configure_train(*args, **kwargs)
+
+    def configure_evaluate(self, *args: Any, **kwargs: Any) -> Iterable[Message]:
+        return self._strategy.configure_evaluate(*args, **kwargs)
+
+    def aggregate_evaluate(self, *args: Any, **kwargs: Any) -> MetricRecord | None:
+        return self._strategy.aggregate_evaluate(*args, **kwargs)
+
+    def summary(self) -> None:
+        self._strategy.summary()

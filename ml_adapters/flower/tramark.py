@@ -9,7 +9,7 @@ from flwr.serverapp.strategy import FedAvg, Result
 
 from ml_adapters.flower import protocol
 from ml_adapters.flower.gate import Copy, Gate
-from ml_adapters.flower.strategy import private_registry
+from ml_adapters.flower.traced_run import private_registry
 from tracing import Registry
 from tracing.federation.tensors import conformed
 from zkcred.errors import MalformedInput

@@ -2,6 +2,7 @@
 
 The score is sum_j d[j] X[j], with integers d and independent X[j] ~ Bernoulli(p[j]). The bounds
 hold only if d was computed without that row. spec/certificate.md proves the rounding terms.
+A federation's round has a bound of its own, `pattern_tail`.
 """
 
 import math
@@ -25,6 +26,7 @@ _UNDERFLOW = 2.0**-900
 # Lets a checker with other rounding errors confirm a bound without matching its last digit.
 _HEADROOM = 1 + 2.0**-20
 _NEWTON_STEPS = 60
+_WIDEST_GAP = 300  # deviations; a wider one would only make the exponent unwieldy
 
 
 def _rounding_up() -> Any:
@@ -116,6 +118,27 @@ class InnocentScore:
             newton = tilt - slope / curvature if curvature else high
             tilt = newton if low < newton < high else (low + high) / 2
         return tilt
+
+
+def pattern_tail(total: int, variance: int, leakage: float) -> Bound:
+    """exp(-(z - mu)^2 / 2), for a round's pattern with the score z = total / sqrt(variance).
+
+    Had the innocent's reply been zero, `total` would be a sum of fair signs with integer factors.
+    The fold's noise hides that reply up to mu, the `leakage` (spec/certified-rounds.md).
+    """
+    if total <= 0:
+        return gmpy2.mpfr(1)
+    with gmpy2.context(precision=64, round=gmpy2.RoundDown):
+        score = gmpy2.sqrt(gmpy2.mpfr(gmpy2.mpq(total**2, variance)))
+        gap = gmpy2.mpfr(min(max(score - leakage, 0), _WIDEST_GAP))
+        exponent = gap * gap / 2
+    with _rounding_up():
+        return gmpy2.exp(-exponent)
+
+
+def pattern_threshold(leakage: float, level: Fraction) -> float:
+    """The score from which `pattern_tail` is within `level`, which may be far below any float."""
+    return leakage + math.sqrt(2 * (math.log(level.denominator) - math.log(level.numerator)))
 
 
 def decimal_bound(tail: Bound, factor: Fraction) -> str:

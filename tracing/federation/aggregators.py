@@ -62,7 +62,7 @@ class FedAdam(msgspec.Struct, frozen=True, tag="fedadam"):
     def move(self, updates: Updates, moments: Model) -> Move:
         step, moments = weighted_mean(updates), dict(moments)
         for name, mean in step.items():
-            if not name.endswith(_STATISTICS):
+            if not is_statistic(name):
                 first = self.beta1 * moments.get(f"m.{name}", 0) + (1 - self.beta1) * mean
                 second = self.beta2 * moments.get(f"v.{name}", 0) + (1 - self.beta2) * mean**2
                 moments[f"m.{name}"], moments[f"v.{name}"] = np.asarray(first), np.asarray(second)
@@ -71,6 +71,10 @@ class FedAdam(msgspec.Struct, frozen=True, tag="fedadam"):
 
 
 Aggregator: TypeAlias = FedAvg | FedAdam | Median
+
+
+def is_statistic(name: str) -> bool:
+    return name.endswith(_STATISTICS)
 
 
 def weighted_mean(updates: Updates) -> dict[str, Array]:

@@ -48,6 +48,10 @@ class Resemblance:
     def total(cls, parts: Iterable["Resemblance"]) -> "Resemblance":
         return cls(*(sum(terms) for terms in zip(*map(astuple, parts), strict=True)))
 
+    def without_mark(self) -> "Resemblance":
+        """What is left to judge of a reply whose mark may have been rounded away."""
+        return Resemblance(self.size, self.drift, self.distance)
+
     @property
     def weights_kept(self) -> float:
         return 1 + self.drift / self.size if self.size else 1.0
@@ -100,7 +104,7 @@ def objection(parts: Mapping[str, Resemblance], returned: Model, number: int) ->
     if lacking and not replaced and all(_is_coarse(returned[name]) for name in lacking):
         return (
             f"is quantised so coarsely that only {left} of its mark is left; "
-            "return 8 bits or more, or quantise only the change and add it to the copy"
+            "give it as Reply(model, quantised=True), or return 8 bits or more"
         )
     if foreign and others.shows_mark:
         more = f" and {len(foreign) - 1} more" if len(foreign) > 1 else ""
@@ -116,12 +120,23 @@ def objection(parts: Mapping[str, Resemblance], returned: Model, number: int) ->
     if whole.weights_kept < _LEAST_WEIGHTS:
         return (
             f"does not derive from its copy of round {number}: it is a difference, zeros or "
-            "another model; return whole trained models, not their differences"
+            "another model; return whole trained models, not their differences, or give each "
+            "as Reply(change, difference=True)"
         )
     return (
         f"was not trained from its copy of round {number}, or its training erased the mark "
         f"({left} is left); leave it out, or use fewer local steps"
     )
+
+
+def objection_to_difference(whole: Resemblance) -> str | None:
+    """The same for a reply that was declared as a difference, and measured as the change."""
+    surplus = whole.mark_kept - 1 - _SIGNIFICANT * whole.mark_error
+    if whole.weights_kept > 1 + _LEAST_WEIGHTS and whole.drift**2 > whole.size * whole.distance / 2:
+        return "is a whole model, and no difference; subtract the copy, or return it as a model"
+    if surplus > _LEAST_MARK:
+        return "is a difference that still holds its mark; subtract the copy that was sent"
+    return None
 
 
 def _is_coarse(tensor: Array) -> bool:

@@ -46,6 +46,12 @@ def conformed(state: ModelLike, base: Model) -> dict[str, Array]:
     return whole
 
 
+def change_from(old: Array, new: Array) -> Array:
+    """new - old, widened. A mask's infinities do not subtract, and are no change."""
+    old, new = widened(old), widened(new)
+    return np.subtract(new, old, out=np.zeros(old.shape, old.dtype), where=np.isfinite(old))
+
+
 def moved(tensor: Array, change: Array) -> Array:
     """The sum in `tensor`'s dtype. Without a change, even a 64-bit integer stays exact."""
     return cast_like(widened(tensor) + change, tensor) if change.any() else tensor

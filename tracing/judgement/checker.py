@@ -29,6 +29,7 @@ Polynomial: TypeAlias = tuple[int, list[Any]]
 
 _BITS = 63
 _MAX_DEVIATION = 1 << 13  # tables that are finer than the exact rule's get Chernoff's bound alone
+_MAX_GAP = 300  # keeps a pattern's bound a fraction of bearable length
 
 _iv = MPIntervalContext()
 _iv.prec = 128
@@ -73,6 +74,20 @@ def score_tail(table: ArrayLike, biases: Iterable[float | Fraction], score: int)
         product = _product([_binomial(*term) for term in sorted(tilted, key=lambda t: t[0])])
         bound *= _discounted_mass(product, score, tilt)
     return min(_exactly(bound.b), Fraction(1))
+
+
+def pattern_tail(total: int, variance: int, leakage: float) -> Fraction:
+    """An upper bound on the chance that an innocent's pattern of one round reaches `total`.
+
+    For any g from 0 to total / sqrt(variance) - leakage, it is at most exp(-g^2 / 2).
+    """
+    if total <= 0:
+        return Fraction(1)
+    gap = _iv.mpf(total) / _iv.sqrt(_iv.mpf(variance)) - _iv.mpf(leakage)
+    if not gap.a > 0:
+        return Fraction(1)
+    least = min(gap.a, _iv.mpf(_MAX_GAP))
+    return _exactly(_iv.exp(-(least**2) / 2).b)
 
 
 def _centring_rate(terms: Terms, score: int) -> float:

@@ -12,36 +12,35 @@ from pathlib import Path
 from typing import NoReturn
 
 import msgspec
-import numpy as np
 from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
 import zkcred
 from tracing import records
 from tracing.budget import format_budget, parse_budget
-from tracing.carriers.interface import Readout
-from tracing.carriers.probing import ProbedCarrier
-from tracing.certificates.accusation import candidate_table
 from tracing.formats import DEFAULT_LIMITS, Limits
 from tracing.judgement import checker
 from tracing.judgement.delivery import receipt_key
-from tracing.judgement.opened_parent import check_parent, open_parent
+from tracing.judgement.leads import replay_leads
+from tracing.judgement.opened_parent import check_parent
 from tracing.judgement.opened_release import OpenedRelease, open_release
+from tracing.judgement.rereading import Rereader, trial_of
 from tracing.judgement.witnessed_log import WitnessedLog, require
 from tracing.progress import track
+from tracing.records.certified_rounds import premises
 from tracing.records.evidence import Evidence, open_evidence
 from tracing.records.finding import (
     Accused,
     Basis,
     CopyRecord,
     Finding,
+    Lead,
     Reading,
     SuspectFile,
     Verdict,
     verdict_for,
 )
-from tracing.records.keyed_release import KeyedRelease
-from tracing.records.readouts import CarrierReadout, read_weights, reader_share, shares
+from tracing.records.readouts import CarrierReadout, shares
 from tracing.records.receipts import parse_head
 from tracing.records.suspects import answers_model, suspect_model
 from zkcred.arrays import Model, ModelLike, as_model
@@ -76,6 +75,7 @@ class Judgement(msgspec.Struct, frozen=True):
     not_checked: tuple[str, ...]
     suspect: SuspectFile | None  # as the operator described it; only the digest is checked
     cautions: tuple[str, ...]  # what else the log holds that bears on the finding
+    leads: tuple[Lead, ...] = ()  # of a case that certifies nobody, with the judge's own scores
 
     def __bool__(self) -> NoReturn:
         raise TypeError("a judgement has no truth value; bad evidence raises InvalidEvidence")
@@ -140,12 +140,11 @@ class _Case:
             and finding.budget == self.charge.budget,
             "the finding is not the one that the budget was charged for",
         )
-        require(
-            finding.accused
-            and finding.verdict == verdict_for(finding.accused, ())
-            and finding.release == finding.accused[0].release,
-            "the verdict does not follow from the names in the finding",
-        )
+        follows = finding.verdict == Verdict.LEAD
+        if finding.accused:
+            expected = verdict_for(finding.accused, ()), finding.accused[0].release
+            follows = (finding.verdict, finding.release) == expected
+        require(follows, "the verdict does not follow from the names in the finding")
         charged = [self.charge.suspect or seen.answers for seen in self.charge.observations]
         require(
             finding.suspect is None or finding.suspect.digest in [self.charge.suspect, *charged],
@@ -187,18 +186,23 @@ class _Case:
             replace(entry, basis=confirmed[entry].basis, copies=self._copies(entry))
             for entry in finding.accused
         ]
+        leads: tuple[Lead, ...] = ()
+        if not accused:
+            leads, gaps = replay_leads(Rereader(self.evidence, log, self.charge, suspect), finding)
+            self.gaps += gaps
         return Judgement(
             case=finding.case,
             release=finding.release,
             verdict=finding.verdict,
             budget=finding.budget,
             accused=accused,
-            summary=replace(finding, accused=tuple(own), leads=()).summary(),
+            summary=replace(finding, accused=tuple(own), leads=leads).summary(),
             spent=format_budget(log.spent(self.charge)),
             total_budget=log.total_budget,
             not_checked=tuple(dict.fromkeys(self._not_checked())),
             suspect=finding.suspect,
             cautions=tuple(dict.fromkeys(self.cautions)),
+            leads=leads,
         )
 
     def _copies(self, entry: Accused) -> tuple[CopyRecord, ...]:
@@ -225,30 +229,6 @@ class _Case:
             "the budget was not shared out as the releases fixed",
         )
 
-    def _read(
-        self, release: KeyedRelease, reading: Reading, suspect: Model | None
-    ) -> CarrierReadout:
-        kind = reading.carrier
-        if reading.probes is not None:
-            return CarrierReadout(release, kind, self._read_answers(release, reading))
-        parent = open_parent(self.evidence, self.log, release, reading, self.moment)
-        read = None if suspect is None else read_weights(release, kind, suspect, parent)
-        if read is None:
-            raise InvalidEvidence(f"the {kind} carrier cannot read this suspect")
-        return read
-
-    def _read_answers(self, release: KeyedRelease, reading: Reading) -> Readout:
-        carrier = release.carrier(reading.carrier)
-        asked = reading.source
-        probed = self.log.all(records.Probed, self.moment)
-        probed = [each for each in probed if (each.release, each.carrier, each.digest) == asked]
-        seen = [each for each in self.charge.observations if each.probes == reading.probes]
-        if not (probed and seen and isinstance(carrier, ProbedCarrier)):
-            raise InvalidEvidence("the answers are not to probes that were logged before the case")
-        answers = self.evidence.model(seen[0].answers).get("answers", np.empty(0))
-        require(answers.shape[:1] == (probed[0].count,), "the answers do not number the probes")
-        return carrier.read_answers(answers, carrier.answer_kind(labels=probed[0].labels))
-
     def _replay(
         self, reading: Reading, entries: Sequence[Accused], suspect: Model | None
     ) -> dict[Accused, Confirmed]:
@@ -260,19 +240,20 @@ class _Case:
         )
         for entry in entries:
             self._check_log_on(entry.name, opened)
-        read = self._read(opened.release, reading, suspect)
-        # A case from format 1 had the summing reader alone.
-        require(
-            reading.readers in (tuple(read.by_reader), ("sum",))
-            and all(entry.reader in reading.readers for entry in entries),
-            "the budget was not shared out among the carrier's readers",
-        )
-        slots = [opened.holders[entry.name].slot for entry in entries]
-        self.gaps += check_parent(read, slots, self.public_parent)
-        bounds = [
-            self._certify(entry, opened, read, reading) for entry in track(entries, "Certifying")
-        ]
-        strengths = read.shown_by(slots, self.log.doubts(self.moment))
+        reader = Rereader(self.evidence, self.log, self.charge, suspect)
+        if terms.certifies_rounds:
+            share = Fraction(reading.share)
+            bounds = [self._certify_round(entry, opened, reader, share) for entry in entries]
+            strengths = [(Basis.COPY_OR_ANSWERS, 0) for _ in entries]
+        else:
+            read = reader.read(opened.release, reading)
+            slots = [opened.holders[entry.name].slot for entry in entries]
+            self.gaps += check_parent(read, slots, self.public_parent)
+            bounds = [
+                self._certify(entry, opened, read, reading)
+                for entry in track(entries, "Certifying")
+            ]
+            strengths = read.shown_by(slots, self.log.doubts(self.moment))
         confirmed = {}
         for entry, bound, strength in zip(entries, bounds, strengths, strict=True):
             key = opened.holders[entry.name].public_key
@@ -290,8 +271,12 @@ class _Case:
         terms, holder = opened.release.terms, opened.holders[name]
         row, suspect = opened.release.row_id(holder.slot), self.charge.suspect
         at_case, now = self.log.doubts(self.moment), self.log.doubts()
+        if terms.certifies_rounds:
+            against_row = at_case.against_row(terms.name, row)
+        else:
+            against_row = at_case.against_release(terms, row)
         doubt = (
-            at_case.against_release(terms, row)
+            against_row
             or at_case.against_suspect(suspect)
             or now.against_earlier_case(terms.name, suspect)
         )
@@ -321,19 +306,22 @@ class _Case:
         self, entry: Accused, opened: OpenedRelease, read: CarrierReadout, reading: Reading
     ) -> str:
         """The judge's own bound, from a table that was made without the accused's row."""
-        code, slot, capacity = read.code, opened.holders[entry.name].slot, reading.capacity
-        share = Fraction(reading.share) * code.scheme.share(entry.decoder, entry.tail)
-        share *= reader_share(entry.reader, reading.readers)
-        table = candidate_table(
-            read.by_reader[entry.reader],
-            code,
-            opened.slots,
-            capacity=capacity,
-            slot=slot,
-            decoder=entry.decoder,
-            tail=entry.tail,
-        )
-        exact = checker.row_tail(table, code.biases, code.row(slot)) * capacity / share
+        require(entry.round is None, f"{entry.release!r} does not certify rounds")
+        table, factor = trial_of(entry, opened, read, reading)
+        row = read.code.row(opened.holders[entry.name].slot)
+        return self._accept(entry, checker.row_tail(table, read.code.biases, row) * factor)
+
+    def _certify_round(
+        self, entry: Accused, opened: OpenedRelease, reader: Rereader, share: Fraction
+    ) -> str:
+        from tracing.judgement.rounds import pattern_bound
+
+        exact, gaps = pattern_bound(reader, opened.release, entry, share)
+        self.gaps += gaps
+        self.cautions += premises(entry)
+        return self._accept(entry, exact)
+
+    def _accept(self, entry: Accused, exact: Fraction) -> str:
         bound = _ROUND_UP.divide(exact.numerator, exact.denominator)
         require(
             exact <= parse_budget(self.charge.budget),
@@ -358,7 +346,7 @@ class _Case:
         yield "Investigations left out of the log, and releases left out of this case."
         if self.charge.observations:
             yield "That the suspect gave the recorded answers: the probes were not run again."
-        if self.finding.leads:
+        if self.finding.accused and self.finding.leads:
             yield "The finding's leads, which have no certificate."
         yield "That each enrolled name and public key is the person's whom it names."
         yield "That the operator, who can rebuild any copy, did not make the suspect."

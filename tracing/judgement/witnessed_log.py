@@ -95,6 +95,7 @@ class WitnessedLog:
             f"a copy of {release.name!r} left before the release was committed to",
         )
         require(
-            len(issues) <= release.capacity, f"{release.name!r} has more copies than its capacity"
+            len(issues) <= release.capacity or release.leads_only,
+            f"{release.name!r} has more copies than its capacity",
         )
         return issues

@@ -78,6 +78,11 @@ class Released(_Record, frozen=True, tag="released"):
         """Whether evidence can disclose single rows. In format 1 it must give up the whole key."""
         return all(carrier.commitment for carrier in self.carriers)
 
+    @property
+    def certifies_rounds(self) -> bool:
+        """Whether this is a training run whose copies hold personal patterns beside the rows."""
+        return self.leads_only and "patterns" in self.carriers[0].settings
+
     def models(self) -> list[str]:
         """The digests of the stored models that a readout needs."""
         arrays = (carrier.arrays for carrier in self.carriers)
@@ -143,6 +148,22 @@ class Receipted(Private, frozen=True, tag="receipted"):
     head: str
     proof: str  # its hash
     public_key: str | None = None  # the signer's; in format 1, always the enrolled one
+
+
+class RoundBegun(_Record, frozen=True, tag="round"):
+    """A certified round, from the second on, with the digest of its base."""
+
+    release: str
+    number: int
+    base: str
+
+
+class Patterned(Private, frozen=True, tag="patterned"):
+    """This recipient's copy of the round in progress holds the pattern with this commitment."""
+
+    release: str
+    name: str
+    commitment: str
 
 
 class Probed(_Record, frozen=True, tag="probed"):
@@ -219,7 +240,7 @@ class Reconciled(_Record, frozen=True, tag="reconciled"):
 Record: TypeAlias = (
     Created | Upgraded | Enrolled | Revoked | Rekeyed | Released | Issued | Copied | Receipted
     | Studied | Probed | Charged | CaseNotes | KeyDisclosed | Demoted | RolledBack | Reconciled
-    | Hidden
+    | RoundBegun | Patterned | Hidden
 )  # fmt: skip
 
 decode_record = msgspec.json.Decoder[Record](Record).decode

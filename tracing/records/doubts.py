@@ -66,7 +66,17 @@ class Doubts:
             return (
                 f"{release.name} is a training run, in which clients' updates depend on their rows"
             )
-        return next(map(_reason, self.covering(release.name, row)), None)
+        return self.against_row(release.name, row)
+
+    def against_row(self, release: str, row: str | None) -> str | None:
+        """The same, but for demotions alone. They end a round's certificates too."""
+        return next(map(_reason, self.covering(release, row)), None)
+
+    def may_certify(self, release: Released) -> bool:
+        """Whether anyone could still be certified on it, by a row or by a round's pattern."""
+        return (release.certifies_rounds or not release.leads_only) and not self.covering(
+            release.name
+        )
 
     def against_suspect(self, digest: str | None) -> str | None:
         """Why nobody is certified for this suspect, even in a case from before the reason arose."""

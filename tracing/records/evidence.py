@@ -46,6 +46,13 @@ class OpenedParts(msgspec.Struct, frozen=True):
     rows: list[OpenedRow]
 
 
+class OpenedRun(msgspec.Struct, frozen=True):
+    """What a case needs of a federation's rounds. The evidence holds each base among its models."""
+
+    bases: dict[int, str]  # digests, by round
+    patterns: dict[str, bytes]  # by name, the key of the one pattern that certifies it
+
+
 class Dossier(msgspec.Struct, frozen=True):
     """All of the evidence but its models. Records and the finding keep the text that was hashed."""
 
@@ -57,6 +64,7 @@ class Dossier(msgspec.Struct, frozen=True):
     proofs: list[bytes]  # of the accused's receipts
     parts: dict[str, OpenedParts] = {}  # by release, for the others
     start: bytes = records.EMPTY_HEAD  # the head before `log`, if that begins at an upgrade
+    runs: dict[str, OpenedRun] = {}  # by release
 
     def __repr__(self) -> str:
         return "<Dossier>"

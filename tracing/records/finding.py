@@ -94,6 +94,7 @@ class Accused(Named, frozen=True):
     numbers_to_forge: int = 0  # how many must be seen in answers to forge this much of the mark
     copies: tuple[CopyRecord, ...] = ()
     reader: str = "sum"
+    round: int | None = None  # of a federation, if that round's pattern certifies the name
 
     def as_lead(self, reason: str) -> "Lead":
         named = {field: getattr(self, field) for field in Named.__struct_fields__}
@@ -157,6 +158,11 @@ class Finding(msgspec.Struct, frozen=True):
     def __repr__(self) -> str:
         accused, leads = ([entry.name for entry in named] for named in (self.accused, self.leads))
         return f"<Finding {self.case}: {self.verdict}, {accused=}, {leads=}>"
+
+    @property
+    def named(self) -> tuple[Accused, ...] | tuple[Lead, ...]:
+        """Whom its evidence is about: the accused or, for want of any, the leads."""
+        return self.accused or self.leads
 
     def __bool__(self) -> NoReturn:
         raise TypeError("a finding has no truth value; look at .verdict or .accused")

@@ -62,11 +62,11 @@ class CarrierReadout:
         hits: dict[int, Hit] = {}
         leads: dict[int, Hit] = {}
         thresholds = []
+        # A training run's roster may outgrow its capacity, on which no certificate rests.
+        capacity = max(self.release.capacity, len(slots) if self.release.terms.leads_only else 0)
         for reader, values in self.by_reader.items():
             part = share * reader_share(reader, self.by_reader)
-            found = accuse(
-                values, self.code, slots, capacity=self.release.capacity, budget=budget, share=part
-            )
+            found = accuse(values, self.code, slots, capacity=capacity, budget=budget, share=part)
             thresholds.append(found.thresholds)
             for named, passed in ((hits, found.hits), (leads, found.leads)):
                 for hit in passed:

@@ -153,7 +153,7 @@ def reconcile(
         demoted = [
             release.name
             for release in log.all(records.Released)
-            if release.name not in keep and not release.leads_only
+            if release.name not in keep and (release.certifies_rounds or not release.leads_only)
         ]
         for name in demoted:
             log.append(records.Demoted(name, None, "rollback"))

@@ -6,6 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tracing import records
+from tracing.records.certified_rounds import premises
 from tracing.records.doubts import KINDS, Doubts
 from tracing.records.finding import CopyRecord, Finding, SuspectFile, verdict_for
 from tracing.registry.database import LogDamage
@@ -60,7 +61,7 @@ def shown_finding(store: Store, log: Log, releases: Sequence[Release], case: str
     by_name, cautions = {release.name: release for release in releases}, []
     for entry in finding.accused:
         row = by_name[entry.release].row_id(log.recipient(entry.name).slot)
-        cautions += doubts.cautions(at_case, entry.release, row)
+        cautions += [*premises(entry), *doubts.cautions(at_case, entry.release, row)]
     suspect = charge.suspect or charge.observations[0].answers
     return replace(
         finding,

@@ -13,6 +13,7 @@ from tracing import records
 from tracing.budget import DEFAULT_BUDGET, format_budget
 from tracing.certificates.accusation import Accusation, Hit, innocent_histogram
 from tracing.codes import Slots
+from tracing.records.certified_rounds import DECODER
 from tracing.records.doubts import Doubts
 from tracing.records.finding import (
     Accused,
@@ -74,13 +75,19 @@ class NewCase:
         self, case: str, budget: Fraction, suspect: SuspectFile
     ) -> tuple[Finding, records.CaseNotes]:
         """The finding that evidence may show, and the rest, which names other people."""
-        certified: dict[Accused, Hit] = {}
+        certified: list[Accused] = []
         leads: list[Lead] = []
         readings = []
+        given: dict[tuple[str | None, ...], tuple[int, ...]] = {}  # by source and name
         scored = score_readouts(self.readouts, self.issued, budget)
         for read, (share, result) in zip(self.readouts, scored, strict=True):
-            found, doubted = self._name(read, result)
-            certified |= found
+            if read.release.terms.certifies_rounds:
+                found, doubted = self._name_by_patterns(read, result, budget, share)
+            else:
+                found, doubted = self._name(read, result)
+            for hit in (*result.hits, *result.leads):
+                given[*read.source, self.log.name_of(hit.slot)] = hit.given
+            certified += found
             leads += doubted
             # A copy whose issue was forgotten explains a mark that no issued row does.
             if not result.hits or self.doubts.ever_rolled_back:
@@ -88,22 +95,20 @@ class NewCase:
             readings.append(_reading(read, len(self.issued[read.release.name]), share, result))
 
         accused = _once_each(sorted(certified, key=_strongest_first))
-        leads = self._telling_leads(leads, list(certified))
+        leads = self._telling_leads(leads, certified)
         closest = max(readings, key=lambda reading: reading.coverage.fit)
         release = next((entry.release for entry in (*accused, *leads)), closest.release)
         helping: dict[str, set[int]] = defaultdict(set)
-        for entry in accused:
-            if given := certified[entry].given:
-                helping[entry.release].update(given)
+        for entry in accused or leads:
+            if entry.decoder != DECODER and (slots := given.get((*entry.source, entry.name))):
+                helping[entry.release].update(slots)
         verdict, charged = verdict_for(accused, leads), format_budget(budget)
         finding = Finding(case, release, verdict, charged, accused, (), tuple(readings), suspect)
         return finding, records.CaseNotes(case, leads, {k: sorted(v) for k, v in helping.items()})
 
-    def _name(
-        self, read: CarrierReadout, result: Accusation
-    ) -> tuple[dict[Accused, Hit], list[Lead]]:
+    def _name(self, read: CarrierReadout, result: Accusation) -> tuple[list[Accused], list[Lead]]:
         """Sort the rows that passed into those that are certified, and those that are in doubt."""
-        certified, leads = {}, []
+        certified, leads = [], []
         strengths = read.shown_by([hit.slot for hit in result.hits], self.doubts)
         inherited = self._in_later_bases(read, result.hits)
         for hit, (basis, numbers) in zip(result.hits, strengths, strict=True):
@@ -115,9 +120,28 @@ class NewCase:
             if doubt := doubt or self.doubts.against_suspect(self.weights):
                 leads.append(entry.as_lead(doubt))
             else:
-                certified[entry] = hit
+                certified.append(entry)
         for hit in result.leads:
             leads.append(self._entry(read, hit).as_lead("its certificate exceeds the budget"))
+        return certified, leads
+
+    def _name_by_patterns(
+        self, read: CarrierReadout, result: Accusation, budget: Fraction, share: Fraction
+    ) -> tuple[list[Accused], list[Lead]]:
+        """A round's rows only say whose patterns to try, so those get the whole share."""
+        from tracing.registry.round_certificates import PatternTest
+
+        hits = [hit for hit in result.hits if hit.tail == "positive"]
+        test = PatternTest(self.log, self.doubts, read, self.weights, budget, share)
+        outcomes = test.outcomes([hit.slot for hit in hits])
+        certified, leads = [], []
+        for hit in hits:
+            entry, outcome = self._entry(read, hit), outcomes[hit.slot]
+            self._require_issued(entry, read.release.row_id(hit.slot))
+            if isinstance(outcome, Accused):
+                certified.append(outcome)
+            else:
+                leads.append(entry.as_lead(outcome))
         return certified, leads
 
     def _in_later_bases(self, read: CarrierReadout, hits: Sequence[Hit]) -> dict[int, str]:

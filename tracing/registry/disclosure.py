@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from tracing import records
 from tracing.records.doubts import Doubts
@@ -19,10 +20,10 @@ from zkcred.outputs import staged
 
 
 def releases_to_open(store: Store, releases: Sequence[Release], case: str) -> list[Release]:
-    """Those under which the case certifies someone. Refuses a case that no judge would confirm."""
+    """Those under which the case names someone. Refuses a case that no judge would confirm."""
     with store.reading() as log:
         finding = _judgeable(store, log, case)[1]
-    sources = {entry.release for entry in finding.accused}
+    sources = {entry.release for entry in finding.named}
     return [release for release in releases if release.name in sources]
 
 
@@ -38,9 +39,16 @@ def disclose(
     for release in opened:
         arrays = (release.carrier_terms(kind).arrays for kind in _kinds_used(finding, release))
         needed += [release.terms.base, *filter(None, arrays)]
-    sources = {entry.source for entry in finding.accused}
+    sources = {entry.source for entry in finding.named}
     needed += [each.parent for each in finding.readings if each.parent and each.source in sources]
     models = {name: store.model(name) for name in needed}
+    runs = {}
+    for release in opened:
+        if "rounds" in release.kinds:
+            from tracing.registry.round_certificates import open_run
+
+            runs[release.name], bases = open_run(store, release, finding)
+            models |= bases
     store.require_outside(path)
 
     dossier = None
@@ -48,7 +56,7 @@ def disclose(
         with staged(path, overwrite=overwrite, private=True) as draft:
             # The log records what is opened before any of it reaches a file.
             with store.writing() as log:
-                prepared = _open_case(store, log, opened, case)
+                prepared = replace(_open_case(store, log, opened, case), runs=runs)
             dossier = prepared
             write_evidence(dossier, models, draft)
     except OSError as error:
@@ -66,9 +74,18 @@ def _judgeable(store: Store, log: Log, case: str) -> tuple[records.Charged, Find
     charge, doubts = find_charge(log, case)[1], store.doubts(log)
     finding = msgspec.json.decode(committed_text(store, log, charge), type=Finding)
     if not finding.accused:
+        noted = (lead for notes in log.all(records.CaseNotes, case=case) for lead in notes.leads)
+        # A judge can tie a row to a name only through the record of its issue.
+        leads = [
+            lead
+            for lead in (*finding.leads, *noted)
+            if log.was_issued(lead.release, log.recipient(lead.name).slot)
+        ]
+        finding = replace(finding, leads=tuple(leads))
+    if not finding.named:
         raise MalformedInput(
-            f"case {case} certifies nobody, so there is nothing to judge, and nothing was opened; "
-            "`zkcred trace --report` explains a case without opening a row"
+            f"case {case} certifies nobody and has no lead to a copy, so there is nothing to "
+            "judge, and nothing was opened; `zkcred trace --report` explains a case"
         )
     for entry in finding.accused:
         if reason := doubts.against_earlier_case(entry.release, charge.suspect):
@@ -77,7 +94,7 @@ def _judgeable(store: Store, log: Log, case: str) -> tuple[records.Charged, Find
 
 
 def _kinds_used(finding: Finding, release: Release) -> list[str]:
-    return sorted({entry.carrier for entry in finding.accused if entry.release == release.name})
+    return sorted({entry.carrier for entry in finding.named if entry.release == release.name})
 
 
 def _open_case(store: Store, log: Log, releases: Sequence[Release], case: str) -> Dossier:
@@ -107,7 +124,7 @@ def _open_case(store: Store, log: Log, releases: Sequence[Release], case: str) -
 
 
 def _open_parts(log: Log, doubts: Doubts, release: Release, finding: Finding) -> OpenedParts:
-    names = [entry.name for entry in finding.accused if entry.release == release.name]
+    names = [entry.name for entry in finding.named if entry.release == release.name]
     slots = {log.recipient(name).slot for name in names}
     for notes in log.all(records.CaseNotes, case=finding.case):
         slots.update(notes.helping_slots.get(release.name, ()))
@@ -131,12 +148,16 @@ def _log_for_judge(log: Log, finding: Finding, *, whole: bool) -> tuple[bytes, l
     """
     upgrade = log.last(records.Upgraded)
     before = upgrade[0] - 1 if upgrade and not whole else 0
-    accused = {(entry.release, entry.name) for entry in finding.accused}
+    accused = {(entry.release, entry.name) for entry in finding.named}
     names, texts = {name for _, name in accused}, []
     for _, record, body in log.chained("this.number > ?", before):
         match record:
             case records.Issued() | records.Copied() | records.Receipted():
                 shown = whole or (record.release, record.name) in accused
+            case records.Patterned():
+                shown = (record.release, record.name) in accused
+            case records.CaseNotes():  # which holds the leads
+                shown = record.case == finding.case and not finding.accused
             case records.Rekeyed():
                 shown = record.name in names
             case _:

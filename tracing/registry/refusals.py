@@ -39,7 +39,7 @@ def screen(
         return []
     with store.reading() as log:
         doubts = store.doubts(log)
-    certifying = [release for release in marked if not doubts.against_release(release.terms)]
+    certifying = [release for release in marked if doubts.may_certify(release.terms)]
     if not certifying:
         return [release.name for release in marked]
     message = refusal.format(release=certifying[0].name)
@@ -54,8 +54,12 @@ def _marked_rows(
     store: Store, releases: Sequence[Release], base: Model, answers: Sequence[Answers]
 ) -> dict[Release, set[int] | None]:
     """For each release whose marks show, the slots that they belong to, or None if to anyone."""
-    # Training echoes its rounds' marks into every base, so those are not looked for.
-    sources = {each.name: each for each in releases if not each.terms.leads_only}
+    # Training echoes its rounds' marks into every base. They matter only if they can certify.
+    sources = {
+        each.name: each
+        for each in releases
+        if each.terms.certifies_rounds or not each.terms.leads_only
+    }
     if not sources:
         return {}
     with store.reading() as log:

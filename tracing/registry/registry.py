@@ -240,15 +240,19 @@ class Registry:
         )
         return self.get_release(name)
 
-    def require_unmarked(self, state: ModelLike, *, remember: bool = True) -> None:
+    def require_unmarked(
+        self, state: ModelLike, *, remember: bool = True, besides: str = ""
+    ) -> None:
         """Refuse a training run's next base if it carries marks that could still certify anyone.
 
         Those marks then give leads only. Pass `remember=False` only for a model that is discarded
-        on refusal, and that nobody has seen.
+        on refusal, and that nobody has seen. `besides` names the run's own rounds.
         """
         with self._store.reading() as log:
             doubts, releases = self._store.doubts(log), self._releases_in(log)
-        certifying = [each for each in releases if not doubts.against_release(each.terms)]
+        certifying = [
+            each for each in releases if doubts.may_certify(each.terms) and each.name != besides
+        ]
         screen(self._store, certifying, as_model(state), refusal=_REFUSED_ROUND, remember=remember)
 
     def demote(self, release: str, recipients: str | Iterable[str] | None = None) -> None:
@@ -349,7 +353,8 @@ class Registry:
     def evidence(self, case: str, path: PathLike, *, overwrite: bool = False) -> list[str]:
         """Write what a judge needs to replay a case. The rows that it opens give leads from now on.
 
-        Returns the releases that it closed, as `closed_by_evidence` foretells them.
+        A case that certifies nobody is exported for its leads. Returns the releases that it closed,
+        as `closed_by_evidence` foretells them.
         """
         from tracing.registry.disclosure import disclose
 

@@ -16,6 +16,7 @@ from tracing.formats import Layout, layout_for, open_stored, write_model
 from tracing.records.keyed_release import KeyedRelease
 from tracing.registry.batches import SavedCopies, save_all
 from tracing.registry.log import Log, Recipient
+from tracing.registry.run_log import RunLog
 from tracing.registry.store import RUNS, Store, digesting
 from zkcred.arrays import Array, Model
 from zkcred.errors import MalformedInput, UnsupportedModel, ZkcredError
@@ -33,6 +34,7 @@ class Release(KeyedRelease):
         key = store.release_key(terms.name, terms.base, terms.key_label)
         super().__init__(terms, key, store.model, state)
         self._store = store
+        self.run_log = RunLog(store, terms, key)
 
     def __repr__(self) -> str:
         return f"<Release {self.name!r}: {', '.join(self.kinds)}, capacity {self.capacity}>"
@@ -106,7 +108,7 @@ class Release(KeyedRelease):
         recipient = log.recipient(name)
         if recipient.revoked:
             raise MalformedInput(f"{recipient.name!r} is revoked, and gets no new copies")
-        if recipient.ordinal > self.capacity:
+        if recipient.ordinal > self.capacity and not self.terms.leads_only:
             raise MalformedInput(
                 f"{self.name} has room for {self.capacity:,} recipients, and {recipient.name!r} "
                 f"is number {recipient.ordinal:,}; make a release with a larger --capacity"

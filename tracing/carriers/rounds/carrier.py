@@ -1,8 +1,8 @@
 """The rounds carrier as the registry sees it, and one round as a federation sees it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property, partial
 from itertools import accumulate
 from typing import Any
 
@@ -11,11 +11,13 @@ import numpy as np
 
 from tracing.alignment import Alignment, align
 from tracing.carriers.interface import Carrier, Context, Embedding, Fitted, Readout, Row
+from tracing.carriers.rounds.patterns import PatternScore, PatternScorer, with_pattern
 from tracing.carriers.rounds.pilots import (
     PILOTS,
     combine,
     combined_precision,
     holds_mark,
+    strongest_rounds,
     with_pilots,
 )
 from tracing.carriers.rounds.reference import likeness, reference
@@ -29,20 +31,20 @@ from tracing.derivation import derive
 from tracing.models import describe
 from zkcred.arrays import Model
 from zkcred.errors import MalformedInput
+from zkcred.model_digest import digest
 
 _RECOGNISED = 0.3  # the share of a suspect that a base explains, beyond any chance
 _RECENT = 3  # rounds whose marks a new base is tested for; each costs a pass over the weights
 # The shares of a mark that a new base may not add. The current base lacks what training undid of
 # earlier rounds' marks, so an honest return to an older base adds some of those.
 _CURRENT_MARK, _EARLIER_MARK = 1 / 4, 2 / 3
+_MOST_TRIED = 8  # rounds whose patterns are scored for one suspect
 
 
-def fit(
-    base: Model, key: bytes, length: int, *, exclude: Iterable[str], run: Mapping[str, Any]
-) -> Fitted:
-    """Refuse a base that cannot carry the mark. `run` is stored for the federation."""
-    survey(base, length + PILOTS, exclude)
-    return Fitted({"version": RoundsCarrier.version, "exclude": list(exclude), "run": dict(run)})
+def fit(base: Model, key: bytes, length: int, *, settings: Mapping[str, Any]) -> Fitted:
+    """Refuse a base that cannot carry the mark. spec/federation.md lists the `settings`."""
+    survey(base, length + PILOTS, settings["exclude"])
+    return Fitted({"version": RoundsCarrier.version, **settings})
 
 
 @dataclass(frozen=True)
@@ -56,9 +58,23 @@ class Round:
     def marked_names(self) -> set[str]:
         return {name for site in self.sites for name in site.names}
 
-    def mark(self, row: Row) -> Embedding:
-        marked = mark(self.base, self.sites, self.key, with_pilots(row))
+    @cached_property
+    def digest(self) -> str:
+        return digest(self.base).hex()
+
+    def mark(self, row: Row, pattern: bytes | None = None) -> Embedding:
+        """`pattern` is the key of the client's personal pattern, in a certified round."""
+        base = with_pattern(self.base, self.sites, pattern) if pattern else self.base
+        marked = mark(base, self.sites, self.key, with_pilots(row))
         return Embedding(marked.model, lambda copy: marked.read_back(copy)[:-PILOTS])
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundsReadout(Readout):
+    """`score_patterns(round, digest of its base, keys)` reads the same suspect for patterns."""
+
+    rounds: tuple[int, ...]  # whose marks show, from the strongest down
+    score_patterns: Callable[[int, str, Sequence[bytes]], list[PatternScore]] = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -74,18 +90,24 @@ class RoundsCarrier(Carrier):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        if context.folder is None:
-            raise MalformedInput("a federation's rounds can be read only with its registry")
-        self.folder = RunFolder(context.folder, context.base)
         # A tensor's place in the keystream never changes, whichever others a round marks.
         sizes = {name: spec.size for name, spec in sorted(describe(context.base).items())}
         self._starts = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
 
+    @cached_property
+    def folder(self) -> RunFolder:
+        if self.context.folder is None:
+            raise MalformedInput("a federation's rounds can be read only with their bases")
+        return RunFolder(self.context.folder, self.context.base)
+
     def round(self, number: int, base: Model) -> Round:
         """Survey a base afresh: weights grow, and some that started at zero no longer are."""
-        context = self.context
-        sites = survey(base, context.length + PILOTS, context.fitted.settings["exclude"])
-        placed = [replace(site, start=self._starts[site.names[0]]) for site in sites]
+        settings = self.context.fitted.settings
+        strength = np.float32(settings.get("strength", 1))
+        placed = [
+            replace(site, start=self._starts[site.names[0]], rows=site.rows * strength)
+            for site in survey(base, self.context.length + PILOTS, settings["exclude"])
+        ]
         return Round(number, base, placed, self._key(number))
 
     def current(self) -> Round:
@@ -94,11 +116,16 @@ class RoundsCarrier(Carrier):
 
     def embed(self, model: Model, row: Row) -> Embedding:
         """Mark the current round's base. `model` is the first round's, so it is not used."""
+        if "patterns" in self.context.fitted.settings:
+            raise MalformedInput("a certified round's copies come from Federation.dispatch alone")
         return self.current().mark(row)
 
     def read(self, suspect: Model) -> Readout | None:
-        context, bases = self.context, self.folder.bases()
-        match = self._locate(bases, suspect)
+        return self.read_against(self.folder.bases(), suspect)
+
+    def read_against(self, bases: Mapping[int, Model], suspect: Model) -> Readout | None:
+        """`bases` are those of a few rounds, in order, and the last is the latest round's."""
+        context, match = self.context, self._locate(bases, suspect)
         if match is None:
             return None
         sites, aligned = match.sites, match.aligned
@@ -111,7 +138,47 @@ class RoundsCarrier(Carrier):
         precisions = np.stack([estimator.precision() for estimator in estimators])
         values, note = combine(readouts)
         coverage = msgspec.structs.replace(coverage, notes=(*coverage.notes, note))
-        return Readout(values, coverage, combined_precision(readouts, precisions), aligned.related)
+        return RoundsReadout(
+            values,
+            coverage,
+            combined_precision(readouts, precisions),
+            aligned.related,
+            rounds=strongest_rounds(readouts, _MOST_TRIED),
+            score_patterns=partial(self._score_stored, suspect),
+        )
+
+    def score_patterns(
+        self, round_: Round, suspect: Model, keys: Sequence[bytes]
+    ) -> list[PatternScore]:
+        """Correlate the suspect's deviation from the round's base with each key's pattern.
+
+        The deviation is found without the keys. That is the premise of the certificate.
+        """
+        scorers = [PatternScorer(key) for key in keys]
+        names = [name for site in round_.sites for name in site.names]
+        if aligned := align(round_.base, suspect, names):
+            read_into(scorers, round_.base, aligned, round_.sites, self.context.key)
+        return [scorer.score() for scorer in scorers]
+
+    def _score_stored(
+        self, suspect: Model, number: int, base: str, keys: Sequence[bytes]
+    ) -> list[PatternScore]:
+        if not keys:
+            return []
+        return self.score_patterns(
+            self.round(number, self.logged_base(number, base)), suspect, keys
+        )
+
+    def logged_base(self, number: int, logged: str) -> Model:
+        """A certified round's base, whose digest the log holds."""
+        if number in self.folder.rounds():
+            base = self.folder.base(number)
+            if digest(base).hex() == logged:
+                return base
+        raise MalformedInput(
+            f"the registry is damaged: the base of round {number} is missing or has changed; "
+            "restore a backup"
+        )
 
     def recent_mark_in(self, model: Model, current: Round) -> int | None:
         """The latest of the recent rounds whose mark `model` adds to the current base, if any."""

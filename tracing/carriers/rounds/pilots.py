@@ -72,6 +72,13 @@ def combine(readouts: Values) -> tuple[Values, str]:
     return values, note
 
 
+def strongest_rounds(readouts: Values, most: int) -> tuple[int, ...]:
+    """The rounds whose marks show, from the strongest down."""
+    weights = amplitudes(readouts)
+    order = np.argsort(-weights, kind="stable")[:most]
+    return tuple(int(index) + 1 for index in order if weights[index] > 0)
+
+
 def combined_precision(readouts: Values, precisions: Values) -> Values:
     """The precision of `combine`'s values, which scale each round's mark up to full amplitude."""
     return amplitudes(readouts) ** 2 @ precisions[:, :-PILOTS]

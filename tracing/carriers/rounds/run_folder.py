@@ -29,11 +29,11 @@ class RunFolder:
         return self._first if number == 1 else self._open("base", number)
 
     def bases(self) -> dict[int, Model]:
-        """Every kept base, even while another process folds and thins them."""
+        """The few bases that a suspect is read against, even while another process folds."""
         while True:
             rounds = self.rounds()
             try:
-                return {number: self.base(number) for number in rounds}
+                return {number: self.base(number) for number in _thinned(rounds)}
             except (OSError, MalformedInput):
                 if rounds == self.rounds():
                     raise
@@ -45,8 +45,11 @@ class RunFolder:
         # Views would keep the file mapped, and Windows could not delete it after the round.
         return {name: array.copy() for name, array in stored.items()}
 
-    def append(self, number: int, base: Model, moments: Model) -> None:
-        """Begin round `number`. Without `moments`, the last ones stay in force."""
+    def append(self, number: int, base: Model, moments: Model, *, recent: int = 0) -> None:
+        """Begin round `number`, and keep the `recent` bases before it besides the usual few.
+
+        Without `moments`, the last ones stay in force.
+        """
         if not self._folder.is_dir():
             self._folder.mkdir(0o700, parents=True)
             for parent in self._folder.parents[:2]:
@@ -60,8 +63,9 @@ class RunFolder:
                     write_model(model, layout, draft)
         for stale in self._numbers("moments")[:-1]:
             self._path("moments", stale).unlink()
-        while len(rounds := self.rounds()) > KEPT + 1:
-            self._path("base", _most_redundant(rounds)).unlink()
+        older = [each for each in self.rounds() if each <= number - recent]
+        for redundant in set(older).difference(_thinned(older)):
+            self._path("base", redundant).unlink()
 
     def verify(self) -> None:
         for kind in ("base", "moments"):
@@ -88,6 +92,15 @@ class RunFolder:
         files = self._folder.glob(f"{kind}-*.safetensors")
         labels = (path.stem.partition("-")[2] for path in files)
         return sorted(int(label) for label in labels if label.isdecimal())
+
+
+def _thinned(rounds: list[int]) -> list[int]:
+    kept: list[int] = []
+    for number in rounds:
+        kept.append(number)
+        if len(kept) > KEPT + 1:
+            kept.remove(_most_redundant(kept))
+    return kept
 
 
 def _most_redundant(rounds: list[int]) -> int:

@@ -1,0 +1,91 @@
+"""Read the suspect again as a finding's reading says, and try one row against that readout."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from tracing import records
+from tracing.carriers.interface import Readout
+from tracing.carriers.probing import ProbedCarrier
+from tracing.certificates.accusation import candidate_table
+from tracing.decoders.tables import Table
+from tracing.judgement.opened_parent import open_parent
+from tracing.judgement.opened_release import OpenedRelease
+from tracing.judgement.witnessed_log import WitnessedLog, require
+from tracing.records.evidence import Evidence
+from tracing.records.finding import Accused, Lead, Reading
+from tracing.records.keyed_release import KeyedRelease
+from tracing.records.readouts import CarrierReadout, read_weights, reader_share
+from zkcred.arrays import Model
+from zkcred.errors import InvalidEvidence
+
+
+@dataclass(frozen=True)
+class Rereader:
+    evidence: Evidence
+    log: WitnessedLog
+    charge: records.Charged
+    suspect: Model | None
+
+    @property
+    def moment(self) -> int:
+        return self.log.index(self.charge)
+
+    def read(self, release: KeyedRelease, reading: Reading) -> CarrierReadout:
+        read = self._read(release, reading)
+        if read is None:
+            raise InvalidEvidence(f"the {reading.carrier} carrier cannot read this suspect")
+        # A case from format 1 had the summing reader alone.
+        require(
+            reading.readers in (tuple(read.by_reader), ("sum",)),
+            "the budget was not shared out among the carrier's readers",
+        )
+        return read
+
+    def _read(self, release: KeyedRelease, reading: Reading) -> CarrierReadout | None:
+        kind = reading.carrier
+        if reading.probes is not None:
+            return CarrierReadout(release, kind, self._read_answers(release, reading))
+        if self.suspect is None:
+            return None
+        if kind == "rounds":
+            from tracing.judgement.rounds import read_rounds
+
+            readout = read_rounds(self.evidence, release, self.suspect)
+            return None if readout is None else CarrierReadout(release, kind, readout)
+        parent = open_parent(self.evidence, self.log, release, reading, self.moment)
+        return read_weights(release, kind, self.suspect, parent)
+
+    def _read_answers(self, release: KeyedRelease, reading: Reading) -> Readout:
+        carrier = release.carrier(reading.carrier)
+        asked = reading.source
+        probed = self.log.all(records.Probed, self.moment)
+        probed = [each for each in probed if (each.release, each.carrier, each.digest) == asked]
+        seen = [each for each in self.charge.observations if each.probes == reading.probes]
+        if not (probed and seen and isinstance(carrier, ProbedCarrier)):
+            raise InvalidEvidence("the answers are not to probes that were logged before the case")
+        answers = self.evidence.model(seen[0].answers).get("answers", np.empty(0))
+        require(answers.shape[:1] == (probed[0].count,), "the answers do not number the probes")
+        return carrier.read_answers(answers, carrier.answer_kind(labels=probed[0].labels))
+
+
+def trial_of(
+    entry: Accused | Lead, opened: OpenedRelease, read: CarrierReadout, reading: Reading
+) -> tuple[Table, Fraction]:
+    """The table that tries a name, made without its row, and the factor on that table's tail."""
+    require(
+        entry.reader in reading.readers, "the budget was not shared out among the carrier's readers"
+    )
+    capacity = max(reading.capacity, opened.issued)  # a training run may outgrow its own
+    share = Fraction(reading.share) * read.code.scheme.share(entry.decoder, entry.tail)
+    table = candidate_table(
+        read.by_reader[entry.reader],
+        read.code,
+        opened.slots,
+        capacity=capacity,
+        slot=opened.holders[entry.name].slot,
+        decoder=entry.decoder,
+        tail=entry.tail,
+    )
+    return table, capacity / (share * reader_share(entry.reader, reading.readers))
