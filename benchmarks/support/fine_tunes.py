@@ -3,21 +3,25 @@
 import pydoc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+import gguf
 import numpy as np
 import torch
 from huggingface_hub import snapshot_download
 from torch import Tensor
 
+from tracing import open_model
+from zkcred.arrays import Array, Model, as_model
 from zkcred.outputs import staged
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 SMOLLM_INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTILBERT = "distilbert/distilbert-base-uncased"
 DISTILBERT_SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+FINE_TUNES = ("DistilBERT", "SmolLM2", "merged LoRA")
 
 ADAPTER = Path(__file__).parents[2] / "build" / "smollm2-lora"
 _TRAINING_MODULES = ("argparse", "logging", "pathlib", "subprocess", "threading", "tarfile")
@@ -103,11 +107,6 @@ class Runner:
         return torch.cat([each.flatten(0, -2) for each in logits]).log_softmax(-1)
 
 
-def divergence(answers: Tensor, others: Tensor) -> float:
-    """The mean KL divergence of `others` from `answers`, in nats a token or text."""
-    return float((answers.exp() * (answers - others)).sum(-1).mean())
-
-
 @cache
 def runner(repository: str) -> Runner:
     """DistilBERT gets reviews, the instruction model chats, and its parent held-out help texts."""
@@ -129,3 +128,63 @@ def runner(repository: str) -> Runner:
 def _chat(tokenizer: Any, question: str, answer: str) -> Tensor:
     turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
     return tokenizer.apply_chat_template(turns, return_tensors="pt")["input_ids"]
+
+
+@dataclass(frozen=True)
+class FineTune:
+    """A base, its parent as the hub has it, and the means to run both."""
+
+    base: Model
+    parent: Model
+    runs_as: str  # the repository with the base's architecture
+
+    @cached_property
+    def public(self) -> dict[str, Array]:
+        """The parent's tensors that the base has too."""
+        return {name: self.parent[name] for name in self.base if name in self.parent}
+
+    @cached_property
+    def _answers(self) -> Tensor:
+        return runner(self.runs_as).answers(self.base)
+
+    def divergence(self, model: Model) -> float:
+        """The mean KL divergence of a model's answers from the base's, in nats a token or text."""
+        others = runner(self.runs_as).answers(model)
+        return float((self._answers.exp() * (self._answers - others)).sum(-1).mean())
+
+    def untuned(self) -> Model:
+        """The parent under the base's head, which a leaker gets for nothing."""
+        return {**self.base, **self.public}
+
+
+@cache
+def fine_tune(name: str) -> FineTune:
+    """One of `FINE_TUNES`."""
+    if name == "DistilBERT":
+        return FineTune(_opened(DISTILBERT_SST2), _opened(DISTILBERT), DISTILBERT_SST2)
+    base = _opened(SMOLLM_INSTRUCT) if name == "SmolLM2" else merged(trained_adapter())
+    return FineTune(base, _opened(SMOLLM), SMOLLM_INSTRUCT if name == "SmolLM2" else SMOLLM)
+
+
+def _opened(repository: str) -> Model:
+    return open_model(folder(repository) / "model.safetensors")
+
+
+def merged(adapter: Path) -> dict[str, Array]:
+    """SmolLM2 with the adapter in this folder, merged by PEFT and saved in bfloat16."""
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    parent = AutoModelForCausalLM.from_pretrained(folder(SMOLLM), dtype=torch.float32)
+    state = PeftModel.from_pretrained(parent, adapter).merge_and_unload().bfloat16().state_dict()
+    del state["lm_head.weight"]  # tied to the embeddings
+    return dict(as_model(state))
+
+
+def q4_0(model: Model) -> dict[str, Array]:
+    """Every matrix as it is after llama.cpp's Q4_0, by the gguf package's own code."""
+    kind, rounded = gguf.GGMLQuantizationType.Q4_0, dict(model)
+    for name, tensor in rounded.items():
+        if tensor.ndim == 2 and tensor.shape[1] % 32 == 0:
+            rounded[name] = gguf.dequantize(gguf.quantize(tensor.astype(np.float32), kind), kind)
+    return rounded

@@ -1,5 +1,6 @@
 """A throwaway registry in which 1,000 recipients hold a copy of one model."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -58,3 +59,19 @@ def handout(base: Model, parent: Model | None = None) -> Iterator[Handout]:
             for name in RECIPIENTS:
                 log.append(Issued(release.name, name))
         yield Handout(registry, release, Path(scratch))
+
+
+def summarised(rows: list[Row], *by: str) -> Iterator[Row]:
+    """One row for all the keys under which a leak was traced. `by` names the leak's columns."""
+    groups: dict[tuple[object, ...], list[Row]] = defaultdict(list)
+    for row in rows:
+        groups[tuple(row[column] for column in by)].append(row)
+    for labels, trials in groups.items():
+        scores = [each["weakest named score"] for each in trials if each.get("named")]
+        yield dict(zip(by, labels, strict=True)) | {
+            "keys": len(trials),
+            "all named": sum(0 < each.get("named", 0) == each["colluders"] for each in trials),
+            "by the sum": sum(each.get("readers") == ["sum"] for each in trials),
+            "innocents named": sum(each.get("innocents named", 0) for each in trials),
+            "weakest score": min(scores, default=None),
+        }

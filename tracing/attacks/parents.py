@@ -3,7 +3,7 @@
 A `parent` has the copy's names and shapes. Tensors that it lacks are left as they are.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 
@@ -52,11 +52,11 @@ def _tuning(weights: Array, public: Array) -> Array:
     return difference
 
 
-def frozen_inverted(copy: Model, parent: Model, name: str, times: float) -> Model:
-    """In one matrix that was not tuned, and whose mark is therefore known, turn it to -`times`."""
+def frozen_inverted(copy: Model, parent: Model, names: Collection[str], times: float) -> Model:
+    """In matrices that were not tuned, and whose mark is therefore known, make it -`times` that."""
 
-    def change(other: str, weights: Array) -> Array:
-        if other != name:
+    def change(name: str, weights: Array) -> Array:
+        if name not in names:
             return weights
         leak: Array = weights - (1 + times) * (weights - parent[name].astype(weights.dtype))
         return leak

@@ -43,8 +43,10 @@ def _on_fine_tune(carrier: SpreadCarrier, parent: Model) -> list[Attack]:
     battery.append(
         alone("rank 8 as an adapter", partial(attacks.extracted_adapter, parent=public, rank=8))
     )
-    if frozen := sorted((frozen_tensors(base, parent) or set()) & {*marked}):
-        times = len(carrier.sites) - 1
-        invert = partial(attacks.frozen_inverted, parent=public, name=frozen[0], times=times)
-        battery.append(alone("a frozen matrix inverted", invert))
+    frozen = frozen_tensors(base, parent) or set()
+    known = sum(site.size for site in carrier.sites if site.names[0] in frozen)
+    if known:
+        times = min(1, sum(site.size for site in carrier.sites) / known - 1)
+        invert = partial(attacks.frozen_inverted, parent=public, names=frozen, times=times)
+        battery.append(alone("frozen matrices inverted", invert))
     return battery

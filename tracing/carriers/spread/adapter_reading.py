@@ -11,16 +11,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracing.alignment import align
-from tracing.carriers.interface import Context, Coverage, Readout
+from tracing.carriers.interface import Context, Coverage, Readout, Weighed
 from tracing.carriers.spread.adapter import (
     AdaptedModule,
     adapted_modules,
     find_targets,
     merged_model,
 )
-from tracing.carriers.spread.directions import BANDS, band_slices, residual
+from tracing.carriers.spread.banded import project
+from tracing.carriers.spread.directions import BANDS, band_slices
 from tracing.carriers.spread.floats import widen
-from tracing.carriers.spread.parts import Part, PartSums
+from tracing.carriers.spread.parts import PartSums
 from tracing.carriers.spread.reading import Weigher
 from tracing.carriers.spread.sites import AdapterSettings, Floats, Grid, Site
 from tracing.models import describe
@@ -65,24 +66,29 @@ def read_adapter(
         return None
     parts = PartSums(context.key, context.length, sites, BANDS)
     site_of = {name: site for site in sites for name in site.names}
-    fits: dict[int, tuple[int, float]] = {}  # each site's size and best fit, by its start
 
-    def weighed_bands() -> Iterator[Part]:
+    def weighed_bands() -> Iterator[tuple[Site, int, Weighed]]:
         for sighting in sightings:
-            pair = sighting.module.pair
+            down = sighting.module.pair.down
             for name, seen, mixing in _seen_factors(sighting):
                 if site := site_of.get(name):
-                    for band, weighed in enumerate(_weigh(site, seen, mixing, name == pair.down)):
-                        yield site, band, [(site.start, *weighed)]
-                    found = site.size, sighting.fit
-                    fits[site.start] = max(fits.get(site.start, (0, 0.0)), found)
+                    for band, weighed in enumerate(_weigh(site, seen, mixing, name == down)):
+                        yield site, band, (site.start, *weighed)
 
-    parts.gather(weighed_bands)
+    for site, band, weighed in weighed_bands():
+        parts.add(site, band, [weighed])
+    fits: dict[int, tuple[int, float]] = {}  # each site's size and best fit, by its start
+    for sighting in sorted(sightings, key=lambda each: each.fit):
+        for name in (sighting.module.pair.up, sighting.module.pair.down):
+            if name in site_of:
+                fits[site_of[name].start] = site_of[name].size, sighting.fit
     read = sum(size for size, _ in fits.values())
     fit = sum(size * fit for size, fit in fits.values()) / max(read, 1)
     notes = {note for each in sightings if each.fit > _LEAST_FIT for note in each.notes}
     coverage = Coverage("weights", read, sum(s.size for s in sites), fit, tuple(sorted(notes)))
-    return parts.readout(coverage, None, related=fit > _LEAST_FIT)
+    return parts.readout(
+        coverage, None, fit > _LEAST_FIT, lambda: ([each[2]] for each in weighed_bands())
+    )
 
 
 def _in_adapters(modules: Sequence[AdaptedModule], suspect: Model) -> Iterator[_Sighting]:
@@ -113,15 +119,12 @@ def _in_merged_model(
     matrices = [_as_site(name, parent[name]) for name in aligned]
     weigher = Weigher(merged, aligned, matrices, key)
     for matrix in weigher.found_sites():
-        target, whole = targets[matrix.names[0]], np.empty((2, *matrix.shape), np.float32)
-        for _ in weigher.weigh(matrix, whole):
-            pass
-        difference = residual(matrix, *whole)
+        target = targets[matrix.names[0]]
+        left, _, right = (each.astype(np.float32) for each in target.module.directions)
         if target.transposed:
-            difference = difference.T
-        left, _, right = target.module.directions
-        times_right = difference @ right.astype(np.float32)
-        times_left = difference.T @ left.astype(np.float32)
+            times_left, times_right = project(matrix, weigher.weigh_whole(matrix), right, left)
+        else:
+            times_right, times_left = project(matrix, weigher.weigh_whole(matrix), left, right)
         notes = (*aligned.notes, "merged into its parent")
         yield _Sighting(target.module, times_right, times_left, notes)
 

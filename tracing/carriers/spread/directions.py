@@ -1,18 +1,18 @@
-"""A fine-tune's own directions, and the reading of a site in bands of them.
+"""A fine-tune's own directions, found from the base and its parent.
 
 Base minus parent is nearly of low rank, and the mark is not. So a leaker who has the parent keeps
 the strongest directions, and learns its own mark in all the others. A band is a run of those
 singular vectors: the first, the second, the next two, and so on. Each is read as a part of its own.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 
 from tracing.alignment import align
 from tracing.carriers.spread.floats import widen
-from tracing.carriers.spread.sites import Floats, Site, inverse
+from tracing.carriers.spread.sites import Site
 from tracing.models import DescribedModel, TensorSpec, describe, is_float
 from tracing.progress import track
 from tracing.updates import Directions, strongest_directions
@@ -90,34 +90,3 @@ def band_slices(count: int) -> list[slice]:
     """The bands of `count` directions."""
     edges = [*(edge for edge in EDGES if edge < count), count]
     return [slice(low, high) for low, high in pairwise(edges)]
-
-
-def residual(site: Site, evidence: Floats, precision: Floats) -> Floats:
-    """The suspect less the base, in the base's units, from what `kernels.weigh` made of them.
-
-    Unusually noisy weights are shrunk. Otherwise junk in a few dead channels would spread, along
-    the directions, over every weight.
-    """
-    floor = np.float32(max(precision.mean() / 4, 1e-30))
-    result = np.maximum(precision, floor)
-    np.divide(evidence, result, out=result)
-    result *= site.rows[:, None]
-    result *= site.columns
-    return result
-
-
-def in_bands(
-    site: Site, directions: Directions, difference: Floats
-) -> Iterator[tuple[Floats, Floats, float]]:
-    """For each band, two factors of `difference`'s part in it, and that part's share of the mark.
-
-    The factors' product is in units of the site's amplitudes.
-    """
-    left, _, right = directions
-    in_columns, in_rows = directions.beside(difference @ right, (left.T @ difference).T)
-    per_row, per_column = inverse(site.rows)[:, None], inverse(site.columns)
-    dimensions = sum(site.shape) - 2 * len(directions.sizes)  # of each direction's part
-    for band in band_slices(len(directions.sizes)):
-        up = np.hstack([in_columns[:, band], left[:, band]]) * per_row
-        down = np.hstack([right[:, band], in_rows[:, band]]).T * per_column
-        yield up, down, (band.stop - band.start) * dimensions / site.size

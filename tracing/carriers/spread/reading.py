@@ -8,10 +8,11 @@ import numpy as np
 from tracing.alignment import Alignment
 from tracing.carriers.interface import Context, Coverage, Readout, Weighed
 from tracing.carriers.spread import kernels
+from tracing.carriers.spread.banded import BandedSite
 from tracing.carriers.spread.bands import bands
-from tracing.carriers.spread.directions import BANDS, in_bands, residual, stored_directions
+from tracing.carriers.spread.directions import BANDS, stored_directions
 from tracing.carriers.spread.floats import widen
-from tracing.carriers.spread.parts import Part, PartSums
+from tracing.carriers.spread.parts import LAST_BAND, PartSums
 from tracing.carriers.spread.pattern import SignEstimator
 from tracing.carriers.spread.sites import Floats, Site, inverse
 from tracing.derivation import derive, keystream
@@ -40,11 +41,15 @@ class Weigher:
     def _name(self, site: Site) -> str:
         return next((name for name in site.names if name in self._suspect), "")
 
-    def weigh(self, site: Site, whole: Floats | None = None) -> Iterator[Weighed]:
-        """The arguments of `SignEstimator.add`, for a few rows at a time.
+    def weigh_whole(self, site: Site) -> Floats:
+        """Two matrices: every weight's evidence, and then its precision."""
+        whole = np.empty((2, *site.shape), np.float32)
+        for _ in self.weigh(site, whole):
+            pass
+        return whole
 
-        They are gathered in `whole`, if that is given: the evidence, and then the precisions.
-        """
+    def weigh(self, site: Site, whole: Floats | None = None) -> Iterator[Weighed]:
+        """The arguments of `SignEstimator.add`, for a few rows at a time, kept in `whole`."""
         name = self._name(site)
         reference, matrix = (each[name].reshape(site.shape) for each in (self._base, self._suspect))
         inverse_columns = inverse(site.columns)
@@ -89,33 +94,21 @@ def read_in_parts(
     """Read each site as a part and, where it has `directions`, each of their bands too."""
     weigher = Weigher(context.base, suspect, sites, context.key)
     sums = PartSums(context.key, context.length, sites, BANDS if directions else 1)
-    sums.gather(partial(_parts, weigher, directions))
-    return sums.readout(weigher.coverage(), sums.whole.precision(), suspect.related)
-
-
-def _parts(weigher: Weigher, directions: Model) -> Iterator[Part]:
     for site in weigher.found_sites():
-        tuned = stored_directions(directions, site)
-        if tuned is None:
-            yield site, -1, weigher.weigh(site)
-            continue
-        whole = np.empty((2, *site.shape), np.float32)
-        for _ in weigher.weigh(site, whole):
-            pass
-        (rest, precision), rest_share = whole, 1.0
-        for band, (up, down, share) in enumerate(in_bands(site, tuned, residual(site, *whole))):
-            evidence = up @ down
-            evidence *= precision
-            yield site, band, _in_rows(site, evidence, precision, share)
-            rest -= evidence
-            rest_share -= share
-        yield site, -1, _in_rows(site, rest, precision, rest_share)
+        if tuned := stored_directions(directions, site):
+            sums.add_bands(site, BandedSite(site, tuned, weigher.weigh_whole(site)))
+        else:
+            sums.add(site, LAST_BAND, weigher.weigh(site))
+    again = partial(_residuals, weigher, directions)
+    return sums.readout(weigher.coverage(), sums.whole.precision(), suspect.related, again)
 
 
-def _in_rows(site: Site, evidence: Floats, precision: Floats, share: float) -> Iterator[Weighed]:
-    for rows in bands(site.shape):
-        start = site.start + rows.start * site.shape[1]
-        yield start, evidence[rows], precision[rows] * np.float32(share)
+def _residuals(weigher: Weigher, directions: Model) -> Iterator[Iterable[Weighed]]:
+    for site in weigher.found_sites():
+        if tuned := stored_directions(directions, site):
+            yield from BandedSite(site, tuned, weigher.weigh_whole(site)).residuals()
+        else:
+            yield weigher.weigh(site)
 
 
 def _sample(matrix: Array, ranks: Array) -> Array | slice:

@@ -27,7 +27,6 @@ _WEAKEST = 0.004  # for large models: under int8's rounding error, and near bflo
 _STRONGEST = 0.1
 _STRONGEST_OUTER = 0.06
 _STRONGEST_FACTOR = 0.08
-_LEAST_SHARE = 1 / 3  # of the energy, for a fine-tune that left most weights as they were
 
 _WEIGHTS_PER_POSITION = 4
 _FEWEST_CHANNELS = 4
@@ -63,11 +62,7 @@ def survey(
     _require_unquantised(tuned, outer, _integers(base, excluded))
     usable = {names: matrix for names, matrix in tuned.items() if matrix.grid}
     _require_room(_weights(usable), length, bool(excluded))
-    # The whole of the usual mark, in a few tensors, would cost several times more accuracy.
-    inner = {names: matrix for names, matrix in allowed.items() if names not in outer}
-    left_alone = _weights({names: m for names, m in inner.items() if names not in tuned})
-    share = max(1 - left_alone / max(_weights(inner), 1), _LEAST_SHARE)
-    return _sites(usable, _strengths(usable, outer, length, share * _energy(length)))
+    return _sites(usable, _strengths(usable, outer, length))
 
 
 def survey_factors(
@@ -84,7 +79,7 @@ def survey_factors(
     usable = {names: matrix for names, matrix in matrices.items() if matrix.grid}
     _require_room(_weights(usable), length, wanted != factors)
     unmerged = _energy(length) / _weights(usable)
-    square = max(unmerged, _LEAST_SHARE * _energy(length) / merged) if merged else unmerged
+    square = max(unmerged, _energy(length) / merged) if merged else unmerged
     return _sites(usable, dict.fromkeys(usable, min(math.sqrt(square), _STRONGEST_FACTOR)))
 
 
@@ -253,7 +248,7 @@ def _fitting_settings(longest: int) -> str | None:
 
 
 def _strengths(
-    matrices: Mapping[Names, _Matrix], outer: set[Names], length: int, energy: float
+    matrices: Mapping[Names, _Matrix], outer: set[Names], length: int
 ) -> dict[Names, float]:
     """Share the energy so that a strength grows with the square root of its tensor's size.
 
@@ -263,11 +258,11 @@ def _strengths(
     chosen = [names for names in sizes if names not in outer]
     weights = sum(sizes[names] for names in chosen)
     for names in sorted(outer & sizes.keys(), key=lambda names: (-sizes[names], names)):
-        weak = weights * _STRONGEST**2 < energy / 4 and sizes[names] > weights
+        weak = weights * _STRONGEST**2 < _energy(length) / 4 and sizes[names] > weights
         if weak or weights < _WEIGHTS_PER_POSITION * length:
             chosen.append(names)
             weights += sizes[names]
-    energy = max(energy, weights * _WEAKEST**2)
+    energy = max(_energy(length), weights * _WEAKEST**2)
     fused = {names for names in chosen if is_fused(matrices[names].shape)}
     parts = {names: sizes[names] / (3 if names in fused else 1) for names in chosen}
     level = energy / sum(sizes[names] * part for names, part in parts.items())
