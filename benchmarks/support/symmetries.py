@@ -167,7 +167,32 @@ def rotate_heads(state: Model, groups: Iterable[Group], rng: np.random.Generator
             turns = [_rotation(size, rng) for _ in range(group.count)]
             for slot in group.values:
                 turn = block_diag(*(turn for turn in turns for _ in range(slot.width // size)))
-                _change(state, slot, group.count, lambda part, turn=turn: part @ turn)
+                _multiply(state, slot, turn)
+    return state
+
+
+def mix_heads(state: Model, groups: Iterable[Group], rng: np.random.Generator) -> State:
+    """Multiply each head's values by a Gaussian matrix, and its output matrix by the inverse."""
+    state = dict(state)
+    for group in groups:
+        if group.values:
+            *values, output = group.values
+            size = values[0].width
+            mixtures = rng.standard_normal((group.count, size, size))
+            for slot in values:
+                _multiply(state, slot, block_diag(*mixtures))
+            inverses = np.linalg.inv(mixtures).swapaxes(1, 2).repeat(output.width // size, axis=0)
+            _multiply(state, output, block_diag(*inverses))
+    return state
+
+
+def twin_units(state: Model, groups: Iterable[Group]) -> State:
+    """Give each inner channel a twin, and each of the two half of its outgoing weights."""
+    state = dict(state)
+    for group in groups:
+        if group.kind == "inner":
+            _keep(state, group, np.arange(group.count).repeat(2))
+            state[group.slots[-1].name] = state[group.slots[-1].name] / 2
     return state
 
 
@@ -178,14 +203,7 @@ def rotate_stream(state: Model, stream: Group, rng: np.random.Generator) -> Stat
     vector, so that LayerNorm's centring commutes with it. A tied head must be stored apart.
     """
     state = dict(state)
-    kind, layers = _recognise(state)
-    readers = {
-        layer + norm: [(layer + name, 1 - kind.output_axis) for name in names]
-        for layer in layers
-        for norm, names in ((kind.attention_norm, kind.attention), (kind.mlp_norm, kind.mlp))
-    }
-    final = next(name for name in state if f".{name}".endswith(f".{kind.final_norm}.weight"))
-    readers[final.removesuffix(".weight")] = [(kind.head, 1)]
+    readers = _readers(state)
     for norm, linears in readers.items():
         gain = state[f"{norm}.weight"]
         for linear, axis in linears:
@@ -198,7 +216,44 @@ def rotate_stream(state: Model, stream: Group, rng: np.random.Generator) -> Stat
     turn = basis @ block_diag(np.float32(1), _rotation(stream.count - 1, rng)) @ basis.T
     for slot in stream.slots:
         if slot.name.removesuffix(".weight") not in readers:
-            _change(state, slot, stream.count, lambda part: part @ turn)
+            _multiply(state, slot, turn)
+    return state
+
+
+def pad_stream(
+    state: Model,
+    stream: Group,
+    rng: np.random.Generator,
+    extra: int,
+    *,
+    read_junk: float = 0,
+    written_junk: float = 0,
+) -> State:
+    """Append `extra` channels to the residual stream, whose norms then need a smaller epsilon.
+
+    Nothing writes to the first half of them, so the matrices that read the stream get junk there.
+    Nothing reads the second half, so those that write to it get junk there. Each is a multiple of
+    the tensor's deviation. Written junk counts in the norms, so it changes the function a little.
+    """
+    state, readers = dict(state), _readers(state)
+    reading = {f"{linear}.weight" for linears in readers.values() for linear, _ in linears}
+    subtracts_mean = any(f"{norm}.bias" in state for norm in readers)
+    shrinkage = (stream.count / (stream.count + extra)) ** 0.5
+    for name, axis, *_ in stream.slots:
+        tensor = np.moveaxis(state[name], axis, -1)
+        padding = np.zeros((*tensor.shape[:-1], extra), tensor.dtype)
+        unwritten, unread = np.array_split(padding, 2, axis=-1)
+        if name.removesuffix(".weight") in readers:
+            tensor, padding = tensor * shrinkage, padding + shrinkage
+        elif name in reading:
+            unwritten += read_junk * tensor.std() * rng.standard_normal(unwritten.shape)
+        elif name.removesuffix(".bias") not in readers:
+            unread += written_junk * tensor.std() * rng.standard_normal(unread.shape)
+            if subtracts_mean:
+                tensor = tensor - tensor.mean(axis=-1, keepdims=True)
+                unread -= unread.mean(axis=-1, keepdims=True)
+        padded = np.concatenate([tensor, padding], axis=-1)
+        state[name] = np.ascontiguousarray(np.moveaxis(padded, -1, axis))
     return state
 
 
@@ -217,6 +272,22 @@ def _recognise(state: Model) -> tuple[_Transformer, list[str]]:
         (kind, _prefixes(state, f"{kind.mlp_norm}.weight")) for kind in _TRANSFORMERS
     )
     return next((kind, layers) for kind, layers in found if layers)
+
+
+def _readers(state: Model) -> dict[str, list[tuple[str, int]]]:
+    """For each norm of a transformer, the layers that read it, and the axis of their inputs."""
+    kind, layers = _recognise(state)
+    readers = {
+        layer + norm: [(layer + name, 1 - kind.output_axis) for name in names]
+        for layer in layers
+        for norm, names in ((kind.attention_norm, kind.attention), (kind.mlp_norm, kind.mlp))
+    }
+    final = next(name for name in state if f".{name}".endswith(f".{kind.final_norm}.weight"))
+    return readers | {final.removesuffix(".weight"): [(kind.head, 1)]}
+
+
+def _multiply(state: State, slot: Slot, matrix: Array) -> None:
+    _change(state, slot, len(matrix) // slot.width, lambda part: part @ matrix)
 
 
 def _keep(state: State, group: Group, units: Array) -> None:

@@ -108,10 +108,13 @@ def _leak(subject: Subject, form: str, state: Model, folder: Path) -> Path:
             state = symmetries.permute(state, groups, rng)
         case "30% of inner channels removed":
             state = symmetries.remove_channels(state, groups, 0.3)
-        case "permuted and rotated":
+        case "permuted and rotated" | "permuted, padded and rotated":
             state = symmetries.rotate_heads(symmetries.permute(state, groups, rng), groups, rng)
             if "wte.weight" in state:
                 state["lm_head.weight"] = state["wte.weight"]
+            if "padded" in form:
+                stream = subject.groups(state)[0]
+                state = symmetries.pad_stream(state, stream, rng, 64, read_junk=100)
             state = symmetries.rotate_stream(state, subject.groups(state)[0], rng)
     return saved(symmetries.rename(state, rng), folder / "leak.safetensors")
 
@@ -152,14 +155,14 @@ SUBJECTS = {
         _vit,
         _IMAGE,
         _heads_of_64,
-        (*_FORMS, "permuted and rotated"),
+        (*_FORMS, "permuted and rotated", "permuted, padded and rotated"),
     ),
     "GPT-2": Subject(
         partial(pretrained.weights, pretrained.GPT2),
         _gpt2,
         torch.arange(8)[None],
         _heads_of_64,
-        (*_FORMS, "GGUF Q4_0", "permuted and rotated"),
+        (*_FORMS, "GGUF Q4_0", "permuted and rotated", "permuted, padded and rotated"),
     ),
 }
 

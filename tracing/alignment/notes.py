@@ -7,16 +7,16 @@ A wrong match only adds noise to a reading, and damaged weights always cause a f
 import math
 from collections.abc import Collection, Iterator
 
-from tracing.alignment.orders import Order
+import numpy as np
+
 from tracing.alignment.passes import Found, Matches, sources_of
 from tracing.alignment.pieces import Piece
+from tracing.alignment.significance import CLEAR_FIT, is_permuted, is_real_gain
 from tracing.alignment.tensors import Floats, Shape, Shapes, Tensors
 from tracing.alignment.vectors import VectorMatch
 from tracing.alignment.whole_tensors import TensorMatch
 
-_CLEAR_FIT = 0.25  # twice what networks that were trained apart can reach
 _LEAST_SHARE = 0.1  # of a tensor; a quantiser's few scales may resemble some of its channels
-_LEAST_GAIN = 0.02  # even an exact copy may have a few channels that are each other's twins
 
 
 def name_disguises(found: Matches, wanted: Shapes, suspect: Tensors) -> list[str]:
@@ -38,12 +38,12 @@ def name_disguises(found: Matches, wanted: Shapes, suspect: Tensors) -> list[str
 def _is_clear(match: Found, shape: Shape, suspect: Tensors) -> bool:
     """Whether it explains a real share of its weights. A match by name or shape explains none."""
     if not isinstance(match, list):
-        return match.fit**2 >= _CLEAR_FIT
+        return match.fit**2 >= CLEAR_FIT
     size = math.prod(shape)
     # A packed integer follows the weight in its top bits, so the others would seem to be removed.
     if any(suspect.could_pack(source, size) for source in sources_of([match])):
         return False
-    return sum(piece.size for piece in match if piece.fit >= _CLEAR_FIT) >= _LEAST_SHARE * size
+    return sum(piece.size for piece in match if piece.fit >= CLEAR_FIT) >= _LEAST_SHARE * size
 
 
 def _tensor_notes(name: str, match: Found, shape: Shape, suspect: Tensors) -> Iterator[str]:
@@ -51,10 +51,10 @@ def _tensor_notes(name: str, match: Found, shape: Shape, suspect: Tensors) -> It
         if match.axes is not None or suspect.shape(match.source) != shape:
             yield "transposed or reshaped tensors"
     elif isinstance(match, VectorMatch):
-        if _is_permuted(match.order, match.fit**2):
+        if is_permuted(match.order, match.fit**2):
             yield "permuted channels"
     else:
-        match = [piece for piece in match if piece.fit >= _CLEAR_FIT]
+        match = [piece for piece in match if piece.fit >= CLEAR_FIT]
         for piece in match:
             yield from _piece_notes(piece)
     sources = sources_of([match])
@@ -66,29 +66,26 @@ def _tensor_notes(name: str, match: Found, shape: Shape, suspect: Tensors) -> It
 
 def _piece_notes(piece: Piece) -> Iterator[str]:
     for order in (piece.rows.order, piece.columns.order):
-        if _is_permuted(order, piece.fit):
+        if is_permuted(order, piece.fit):
             yield "permuted channels"
         if order.length > len(order.places):
             yield "fused or padded tensors"
     if piece.rotation is not None and _mixes_channels(piece.rotation):
         yield "rotated residual stream"
-    if piece.mixed_heads is not None and _is_real_gain(piece.mixed_heads.gain, piece.fit):
+    if piece.rotation is not None and piece.source.columns > piece.target.columns:
+        yield "padded residual stream"
+    if piece.mixed_heads is not None and is_real_gain(piece.mixed_heads.gain, piece.fit):
         yield "mixed channels"
 
 
-def _is_permuted(order: Order, fit: float) -> bool:
-    return _is_real_gain(fit * order.share_reordered, fit)
-
-
 def _mixes_channels(rotation: Floats) -> bool:
-    """Damage can prompt a rotation too, but that one leaves most of each channel together."""
-    sample = rotation[:: max(1, len(rotation) // 32)]
-    return bool((sample**2).max(axis=1).mean() < 0.5)
-
-
-def _is_real_gain(gain: float, fit: float) -> bool:
-    """Whether undoing a disguise explained more variance than fitting the noise could have."""
-    return gain > max(_LEAST_GAIN, (1 - fit) / 5)
+    """Damage can prompt a rotation too, but that one leaves each channel one large part."""
+    # Spare channels end up nowhere, so look from the narrower of the two streams.
+    channels = rotation.T if len(rotation) > rotation.shape[1] else rotation
+    sample = channels[:: max(1, len(channels) // 32)]
+    squares = np.sort(sample**2, axis=1)
+    largest, next_largest = squares[:, -1].mean(), squares[:, -2:].min(axis=1).mean()
+    return bool(largest < min(0.5, 4 * next_largest))
 
 
 def _lost_channels(

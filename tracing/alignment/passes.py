@@ -7,6 +7,7 @@ tensor in which one was found, and `unused` holds the suspect's tensors that are
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from itertools import chain
 from typing import TypeAlias
 
 import numpy as np
@@ -15,12 +16,18 @@ from tracing.alignment.channels import STRONG_COSINE
 from tracing.alignment.orders import Order
 from tracing.alignment.pieces import Piece
 from tracing.alignment.search import Search
+from tracing.alignment.significance import is_permuted
 from tracing.alignment.tensors import Shapes, Tensors, is_vector
-from tracing.alignment.unmixing import undo_stream_rotations, unmix_attention_heads
+from tracing.alignment.unmixing import (
+    undo_stream_padding,
+    undo_stream_rotations,
+    unmix_attention_heads,
+)
 from tracing.alignment.vectors import VectorMatch, match_vectors
 from tracing.alignment.whole_tensors import GOOD_FIT, SampleMatcher, TensorMatch
 
 _CHANCE_FIT = 0.12  # networks that were trained apart still learn a few similar filters
+_CHANCE_SHARE_MOVED = 0.1  # of the matched weights
 _IDENTICAL = 1 - 2e-7  # the cosine of a row with itself, in float32
 
 Found: TypeAlias = TensorMatch | VectorMatch | list[Piece]
@@ -47,7 +54,7 @@ def find_tensors(base: Tensors, suspect: Tensors, wanted: Shapes) -> Matches:
     found |= _replace_decoys(base, suspect, wanted, good, unused)
     found |= _match_vectors(base, suspect, wanted, good, unused, orders)
     found |= _accept_weak_matches(wanted, found, nearest, unused)
-    if found and not orders:
+    if found and not _channels_moved(pieces, good, base.shapes):
         found |= _match_rest_by_name(wanted, found, unused)
     return found
 
@@ -134,6 +141,18 @@ def _accept_weak_matches(
     }
 
 
+def _channels_moved(pieces: Mapping[str, list[Piece]], good: WholeMatches, shapes: Shapes) -> bool:
+    """Whether one match is clearly permuted, or many are. Damage misplaces a few channels too."""
+    matched, moved = sum(math.prod(shapes[name]) for name in good), 0.0
+    for piece in chain.from_iterable(pieces.values()):
+        orders = piece.rows.order, piece.columns.order
+        if any(is_permuted(order, piece.fit) for order in orders):
+            return True
+        matched += piece.size
+        moved += piece.size * max(order.share_reordered for order in orders)
+    return moved > _CHANCE_SHARE_MOVED * matched
+
+
 def _match_rest_by_name(wanted: Shapes, found: Matches, unused: Shapes) -> Matches:
     """Where no channel has moved, a tensor that drifted past recognition still has its name."""
     unused = _without_sources(unused, [m for m in found.values() if not isinstance(m, list)])
@@ -178,6 +197,7 @@ def _search(
         while search.match_without_known_axis():
             search.follow_orders()
             found_more = True
+        found_more |= undo_stream_padding(search)
         if found_more:
             unmix_attention_heads(search)
     pieces = defaultdict(list)

@@ -1,4 +1,4 @@
-"""The arithmetic that undoes a rotated residual stream, or mixing within attention heads.
+"""The arithmetic that undoes a mixing of rows within attention heads.
 
 A least-squares fit to the base removes part of the mark: the share is its number of unknowns
 over the number of weights. So no fit is made with fewer than two weights for each unknown.
@@ -25,19 +25,6 @@ class MixedHeads(NamedTuple):
     gain: float  # the share of the matrix's variance that only their unmixing explains
 
 
-def cross_products(base: Array, suspect: Array, columns: Order) -> Floats:
-    """What `nearest_rotation` needs of two matrices whose rows differ by a rotation."""
-    x, y = _known_columns(base, suspect, columns, 8 * len(base))
-    return y @ x.T
-
-
-def nearest_rotation(products: Floats) -> Floats:
-    """The Q with orthonormal rows that brings Q^T suspect nearest the base (Procrustes)."""
-    left, _, right = np.linalg.svd(products.astype(np.float64), full_matrices=False)
-    rotation: Floats = (left @ right).astype(np.float32)
-    return rotation
-
-
 def head_sizes(rows: tuple[int, int]) -> list[int]:
     """The sizes of attention head that two matrices with these numbers of rows could have."""
     shared = int(np.gcd(*rows))
@@ -57,7 +44,7 @@ def match_heads(
     # And a few rows are an output layer's, whose mark would be removed as if it were a mixing.
     if not sizes or min(len(columns.known), len(base)) < SHORT_CHANNEL:
         return None
-    x, y = _known_columns(base, suspect, columns, max(768, 4 * max(sizes)))
+    x, y = unit_columns(base, suspect, columns, max(768, 4 * max(sizes)))
     y = unit(y)
     strong = rows.cosines > STRONG_COSINE
     matched = strong, np.isin(np.arange(len(y)), rows.order.places[strong])
@@ -125,9 +112,7 @@ def unmix(base: Array, suspect: Floats, heads: MixedHeads, known: Indices) -> No
         suspect[head, known] = fitted
 
 
-def _known_columns(
-    base: Array, suspect: Array, columns: Order, width: int
-) -> tuple[Floats, Floats]:
+def unit_columns(base: Array, suspect: Array, columns: Order, width: int) -> tuple[Floats, Floats]:
     """Samples of both, with each column scaled to length one: a rotation of rows keeps lengths."""
     x = sample_columns(base, columns.known, width)
     y = sample_columns(suspect, columns.known_places, width)

@@ -95,6 +95,25 @@ def stream_rotated(kind, state):
     return symmetries.rotate_stream(state, groups(kind, state)[0], np.random.default_rng(0))
 
 
+def turned(llama, turn):
+    """Multiply the stream by a given matrix, with no regard for the norms' gains."""
+    slots = groups("llama", llama)[0].slots
+    return {name: llama[name] @ turn if axis else turn.T @ llama[name] for name, axis, *_ in slots}
+
+
+def heads_mixed(kind, state):
+    return symmetries.mix_heads(state, groups(kind, state), np.random.default_rng(0))
+
+
+def twinned(kind, state):
+    return symmetries.twin_units(state, groups(kind, state))
+
+
+def padded(kind, state, extra=8, **junk):
+    rng = np.random.default_rng(1)
+    return symmetries.pad_stream(state, groups(kind, state)[0], rng, extra, **junk)
+
+
 def pruned(kind, state):
     return symmetries.remove_channels(state, groups(kind, state), 0.3)
 

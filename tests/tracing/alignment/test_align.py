@@ -212,6 +212,23 @@ def test_scales_that_drifted_are_not_mistaken_for_their_biases():
     assert align(base, copy, ["gain"])["gain"] is copy["gain"]
 
 
+def test_a_few_misplaced_channels_do_not_cost_a_drifted_layer_its_name():
+    base = weights("llama")
+    copy, (damaged, drifted) = nudged(base), inner(base)[3:5]
+    copy[drifted] = nudged(base, 8)[drifted]
+    copy[damaged] = nudged(base, 0.7)[damaged][np.r_[1, 0, 2:96]]
+    aligned = align(base, copy, inner(base))
+    assert aligned[damaged] is not copy[damaged]
+    assert aligned[drifted] is copy[drifted]
+
+
+def test_a_name_counts_for_nothing_once_channels_were_permuted():
+    base = weights("llama")
+    copy, name = nudged(base), inner(base)[3]
+    copy[name] = nudged(base, 8)[name]
+    assert name not in align(base, networks.permuted("llama", copy), inner(base))
+
+
 def test_a_layer_that_drifted_past_recognition_keeps_its_name_if_nothing_moved():
     base = weights("llama")
     copy, name = nudged(base), inner(base)[3]

@@ -137,6 +137,49 @@ def test_the_finding_says_how_much_matched_and_what_was_undone(released):
     assert coverage.notes == ("permuted channels", "removed channels")
 
 
+def junk_padded(kind, state):
+    return networks.padded(kind, state, read_junk=100)
+
+
+def noisily_padded(kind, state):
+    return networks.padded(kind, state, 32, read_junk=3, written_junk=0.3)
+
+
+rotated, mixed, twinned = networks.stream_rotated, networks.heads_mixed, networks.twinned
+NOTES = {
+    networks.padded: {"padded residual stream"},
+    junk_padded: {"padded residual stream"},
+    noisily_padded: {"padded residual stream"},
+    rotated: {"rotated residual stream"},
+    mixed: {"mixed channels"},
+    twinned: {"fused or padded tensors"},
+    permuted: {"permuted channels"},
+    int8: set(),
+}
+WIDENINGS = [
+    *((kind, [networks.padded, rotated]) for kind in TRANSFORMERS),
+    *((kind, [junk_padded, rotated]) for kind in TRANSFORMERS),
+    *((kind, [noisily_padded, rotated, int8]) for kind in TRANSFORMERS),
+    ("llama", [twinned]),
+    ("llama", [mixed]),
+    ("llama", [twinned, rotated]),
+    ("llama", [mixed, rotated]),
+    ("llama", [mixed, twinned, rotated]),
+    ("llama", [mixed, twinned, permuted, junk_padded, rotated]),
+]
+
+
+@pytest.mark.parametrize(("kind", "steps"), WIDENINGS, ids=label)
+def test_padding_twins_and_mixing_hide_no_owner_and_are_named(released, kind, steps):
+    registry, copies = released(kind)
+    for state, expected in ((copies["bob"], ["bob"]), (weights(kind), [])):
+        for step in steps:
+            state = step(kind, state)
+        finding = registry.trace(state)
+        assert names(finding.accused) == expected
+        assert set(finding.readings[0].coverage.notes) == set().union(*map(NOTES.get, steps))
+
+
 def test_other_weights_and_another_architecture_each_give_their_own_error(released):
     registry, _ = released("resnet")
     with pytest.raises(UnsupportedModel, match="its weights fit no base"):

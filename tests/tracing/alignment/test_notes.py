@@ -9,6 +9,7 @@ from tests.tracing.alignment import networks
 from tests.tracing.alignment.networks import gaussian, inner, nudged, renamed, weights
 from tracing import attacks
 from tracing.alignment import align
+from tracing.alignment.streams import nearest_rotation
 
 
 @cache
@@ -87,6 +88,13 @@ def test_real_rotations_are_named_under_noise():
     copy = nudged(base, 0.3)
     assert notes(base, networks.heads_rotated("llama", copy)) == ("mixed channels",)
     assert notes(base, networks.stream_rotated("llama", copy)) == ("rotated residual stream",)
+
+
+def test_a_rotation_that_leaves_each_channel_one_large_part_is_not_named():
+    base = weights("llama")
+    turn = nearest_rotation(np.eye(96) + gaussian(96, 96) / 7)
+    assert (turn**2).max(axis=1).mean() < 0.5
+    assert notes(base, networks.turned(nudged(base), turn)) == ()
 
 
 def test_reversing_a_sixth_of_one_layers_channels_is_named():

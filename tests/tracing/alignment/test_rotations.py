@@ -5,7 +5,7 @@ import pytest
 
 from tests.tracing.alignment import networks
 from tests.tracing.alignment.networks import TRANSFORMERS, gaussian, inner, nudged, renamed, weights
-from tracing.alignment import align, unmixing
+from tracing.alignment import align, streams
 
 
 def share_of_mark(base, copy, aligned, name):
@@ -53,8 +53,8 @@ def test_each_block_may_have_a_rotation_of_its_own():
 
 
 def test_no_rotation_is_fitted_to_a_matrix_of_few_columns(monkeypatch):
-    fitted, fit = [], unmixing.nearest_rotation
-    monkeypatch.setattr(unmixing, "nearest_rotation", lambda x: fitted.append(len(x)) or fit(x))
+    fitted, fit = [], streams.nearest_rotation
+    monkeypatch.setattr(streams, "nearest_rotation", lambda x: fitted.append(len(x)) or fit(x))
     base = {"wide": gaussian(512, 16), "output": gaussian(24, 512, seed=1)}
     rotation = np.linalg.qr(gaussian(512, 512, seed=2))[0]
     align(
