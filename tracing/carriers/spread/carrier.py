@@ -11,6 +11,7 @@ from tracing.carriers.spread.adapter import adapted_modules, find_targets, merge
 from tracing.carriers.spread.adapter_reading import read_adapter
 from tracing.carriers.spread.directions import find_directions
 from tracing.carriers.spread.disguises import undisguised
+from tracing.carriers.spread.duplicates import with_transposes
 from tracing.carriers.spread.extracted import with_adapters_merged
 from tracing.carriers.spread.marking import mark
 from tracing.carriers.spread.reading import read_in_parts
@@ -30,6 +31,7 @@ class SpreadCarrier(Carrier):
         super().__init__(context)
         settings = self.stored_settings(SpreadSettings)
         self.sites = load_sites(settings, self.arrays)
+        self.transposes = settings.transposes
         self._adapter = settings.adapter or AdapterSettings()
 
     @cached_property
@@ -37,7 +39,7 @@ class SpreadCarrier(Carrier):
         return is_adapter(describe(self.context.base))
 
     def embed(self, model: Model, row: Row) -> Embedding:
-        return mark(model, self.sites, self.context.key, row)
+        return with_transposes(mark(model, self.sites, self.context.key, row), self.transposes)
 
     def study_parent(self, parent: Model) -> Model | None:
         if not self.marks_adapter:

@@ -12,10 +12,11 @@ from tracing.carriers.spread.adapter import (
 )
 from tracing.carriers.spread.carrier import SpreadCarrier
 from tracing.carriers.spread.directions import frozen_tensors
+from tracing.carriers.spread.duplicates import find_transposes, require_no_repeat
 from tracing.carriers.spread.sites import AdapterSettings, Site, store_sites
-from tracing.carriers.spread.survey import survey, survey_factors
+from tracing.carriers.spread.survey import excluded_names, survey, survey_factors
 from tracing.formats.lora import AdapterConfig
-from tracing.models import describe
+from tracing.models import DescribedModel, describe
 from tracing.updates import factor_pairs, is_adapter
 from zkcred.arrays import Model
 from zkcred.errors import MalformedInput, UnsupportedModel
@@ -41,12 +42,35 @@ def fit(
     if not 0 < strength <= STRONGEST:
         raise MalformedInput(f"strength is above 0 and at most {STRONGEST}, not {strength}")
     adapter = adapter_settings(base, config) if is_adapter(describe(base)) else None
+    transposes = find_transposes(base) if adapter is None else {}
     if adapter is not None:
         sites = _adapter_sites(base, length, exclude, parent, adapter)
     else:
-        sites = survey(base, length, exclude, set() if parent is None else _frozen(base, parent))
+        sites = _model_sites(base, length, exclude, parent, transposes)
+    marked = {name for site in sites for name in site.names}
+    transposes = {name: source for name, source in transposes.items() if source in marked}
+    require_no_repeat(base, marked | transposes.keys())
     scaled = [replace(site, rows=site.rows * float(strength)) for site in sites]
-    return store_sites(scaled, SpreadCarrier.version, adapter)
+    return store_sites(scaled, SpreadCarrier.version, adapter, transposes)
+
+
+def _model_sites(
+    base: Model,
+    length: int,
+    exclude: Iterable[str],
+    parent: Model | None,
+    transposes: dict[str, str],
+) -> list[Site]:
+    """A transpose is left to its source, so whatever leaves one unmarked leaves the other."""
+    excluded = {transposes.get(name, name) for name in excluded_names(base, exclude)}
+    frozen = set() if parent is None else _frozen(base, parent)
+    specs = {name: spec for name, spec in describe(base).items() if name not in transposes}
+    return survey(
+        DescribedModel(specs, base.__getitem__),
+        length,
+        sorted(excluded),
+        {transposes.get(name, name) for name in frozen},
+    )
 
 
 def _frozen(base: Model, parent: Model) -> set[str]:

@@ -66,13 +66,14 @@ class SpreadSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     version: int
     sites: list[tuple[tuple[str, ...], int, int, Grid]]
     adapter: AdapterSettings | None = None
+    transposes: dict[str, str] = {}  # a tensor, and the marked one whose transpose it is
 
 
 def store_sites(
-    sites: Sequence[Site], version: int, adapter: AdapterSettings | None = None
+    sites: Sequence[Site], version: int, adapter: AdapterSettings | None, transposes: dict[str, str]
 ) -> Fitted:
     places = [(site.names, *site.shape, site.grid) for site in sites]
-    settings = SpreadSettings(version, places, adapter)
+    settings = SpreadSettings(version, places, adapter, transposes)
     scales = np.concatenate([part for site in sites for part in (site.rows, site.columns)])
     return Fitted(msgspec.to_builtins(settings), {"scales": scales})
 

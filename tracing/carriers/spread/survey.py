@@ -30,6 +30,7 @@ _STRONGEST_FACTOR = 0.08
 
 _WEIGHTS_PER_POSITION = 4
 _FEWEST_CHANNELS = 4
+_LEAST_MASKED = 0.1
 _TINY = 1e-15  # a channel on a smaller scale is dead
 
 
@@ -49,7 +50,7 @@ def survey(
 
     The `frozen` tensors equal a public model's, so a leaker could swap them back.
     """
-    excluded = _excluded(base, exclude)
+    excluded = excluded_names(base, exclude)
     matrices = _matrices(base, _FEWEST_CHANNELS)
     outer = find_outer({names: matrix.shape for names, matrix in matrices.items()})
     allowed = {names: m for names, m in matrices.items() if excluded.isdisjoint(names)}
@@ -73,7 +74,7 @@ def survey_factors(
     `merged` is the energy that a strength of 1 has once it is merged into the parent. An adapter
     is small beside its parent, so its mark is made stronger, to outlast the parent's rounding.
     """
-    wanted = factors - _excluded(base, exclude)
+    wanted = factors - excluded_names(base, exclude)
     matrices = _matrices(LazyModel(sorted(wanted), base.__getitem__), fewest_channels=1)
     _require_unquantised(matrices, set(), {})
     usable = {names: matrix for names, matrix in matrices.items() if matrix.grid}
@@ -101,10 +102,13 @@ def _sites(matrices: Mapping[Names, _Matrix], strengths: Mapping[Names, float]) 
     return sites
 
 
-def _excluded(base: Model, patterns: Iterable[str]) -> set[str]:
+def excluded_names(base: Model, patterns: Iterable[str]) -> set[str]:
     excluded = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        matches = {name for name in base if name == pattern or fnmatchcase(name, pattern)}
+        if pattern in base:
+            excluded.add(pattern)
+            continue
+        matches = {name for name in base if fnmatchcase(name, pattern)}
         if not matches:
             raise MalformedInput(
                 f"no tensor's name matches the excluded pattern {pattern!r}; "
@@ -123,7 +127,7 @@ def _matrices(base: Model, fewest_channels: int) -> dict[Names, _Matrix]:
         if not is_float(tensor.dtype):
             continue
         if tensor.ndim < 2 or min(matrix_shape(tensor.shape)) < fewest_channels:
-            _require_finite(name, widen(tensor), mask=tensor)
+            _require_no_nan(name, widen(tensor))
             continue
         digest = tensor_digest(tensor)
         names.setdefault(digest, []).append(name)
@@ -136,10 +140,14 @@ def _examine(name: str, tensor: Array) -> _Matrix | None:
     matrix = tensor.reshape(matrix_shape(tensor.shape))
     sample = widen(matrix[:: -(-len(matrix) // 64)])
     if _is_constant(sample) and _is_constant(widen(matrix)):
-        _require_finite(name, widen(matrix), mask=matrix)
+        _require_no_nan(name, widen(matrix))
         return None
     rows, columns, nonzero = _balance(matrix)
-    _require_finite(name, rows)
+    if not np.isfinite(rows).all():
+        if not _is_mask(matrix):
+            raise _not_finite(name)
+        _require_no_nan(name, widen(matrix))
+        return None
     if not nonzero or _is_smooth(matrix):
         return None
     return _Matrix(tensor.shape, nonzero, find_grid(matrix), rows, columns)
@@ -157,12 +165,19 @@ def _is_smooth(matrix: Array) -> bool:
     return len(top) >= 32 and bool(np.mean(np.diff(top, axis=0) ** 2) < 0.3 * top.var(0).mean())
 
 
-def _require_finite(name: str, values: Floats, mask: Array | None = None) -> None:
-    if np.isfinite(values).all():
-        return
-    if mask is not None and mask.ndim >= 2 and np.isin(mask.astype(float), (0, -np.inf)).all():
-        return
-    raise UnsupportedModel(
+def _is_mask(matrix: Array) -> bool:
+    """Whether much of it is infinite, as in a mask or a causal bias that is added to attention."""
+    return bool(np.isinf(widen(matrix)).mean() >= _LEAST_MASKED)
+
+
+def _require_no_nan(name: str, values: Floats) -> None:
+    """An infinity is ordinary in what is not marked, such as the range of an unused observer."""
+    if np.isnan(values).any():
+        raise _not_finite(name)
+
+
+def _not_finite(name: str) -> UnsupportedModel:
+    return UnsupportedModel(
         f"tensor {name!r} holds NaN or infinite values; release a checkpoint that has none"
     )
 

@@ -1,4 +1,5 @@
 import re
+from itertools import product
 
 import numpy as np
 import pytest
@@ -127,8 +128,22 @@ def test_a_pattern_that_matches_nothing_is_an_error():
         Subject(network(), exclude=["block.0.*", "backbone"])
 
 
-@pytest.mark.parametrize("name", [INNER[0], STEM, "head.bias"])
-@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_infinite_buffers_are_copied_and_do_not_hinder_a_trace():
+    causal = np.where(np.tri(64), np.arange(64, dtype=np.float32), -np.inf)
+    buffers = {"low": np.full((), np.inf), "high": np.full(256, -np.inf), "causal": causal}
+    base = network() | {name: array.astype(np.float32) for name, array in buffers.items()}
+    base["head.bias"][-1] = -np.inf
+    subject = Subject(base)
+    copy = subject.copy()
+    assert subject.marked == set(INNER)
+    assert all(np.array_equal(copy[name], base[name]) for name in [*buffers, "head.bias"])
+    assert subject.named(copy) == [0]
+    assert subject.named({f"t{index}": array for index, array in enumerate(copy.values())}) == [0]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [*product([INNER[0], STEM], [np.nan, np.inf]), ("head.bias", np.nan)]
+)
 def test_a_base_that_is_not_finite_is_refused_by_tensor(name, value):
     base = network()
     base[name].flat[-1] = value
