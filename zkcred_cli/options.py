@@ -17,6 +17,12 @@ _LIMITS = {
     "max_header_bytes": "Largest header of a model file.",
     "max_tensors": "Most tensors in a model.",
     "max_unpacked_bytes": "Most that a compressed model file may unpack to.",
+    "max_header_values": "Most values in a header, such as a pickle's instructions.",
+}
+
+_GRAPH_LIMITS = {
+    "max_graph_seconds": "Time for running an ONNX graph, beyond what its base's size earns.",
+    "max_graph_bytes": "Memory for running an ONNX graph, likewise.",
 }
 
 PATH = click.Path(path_type=Path)
@@ -43,13 +49,21 @@ def open_parent(path: Path | None, limits: Limits) -> "AbstractContextManager[Mo
 
 def limit_options(command: Callable[..., None]) -> Callable[..., None]:
     """Add an option for each limit on model files, and pass them on together as `limits`."""
+    return _with_options(command, _LIMITS)
 
+
+def graph_limit_options(command: Callable[..., None]) -> Callable[..., None]:
+    """`limit_options`, for a command that also runs a suspect."""
+    return _with_options(command, _LIMITS | _GRAPH_LIMITS)
+
+
+def _with_options(command: Callable[..., None], fields: dict[str, str]) -> Callable[..., None]:
     @functools.wraps(command)
     def with_limits(*args: Any, **options: Any) -> None:
-        limits = Limits(**{field: options.pop(field) for field in _LIMITS})
+        limits = Limits(**{field: options.pop(field) for field in fields})
         command(*args, limits=limits, **options)
 
-    for field, summary in reversed(_LIMITS.items()):
+    for field, summary in reversed(fields.items()):
         click.option(
             "--" + field.replace("_", "-"),
             type=click.IntRange(min=1),

@@ -10,6 +10,7 @@ import ml_adapters
 from tracing import Answers, Finding, Registry, open_model
 from tracing.budget import parse_budget
 from tracing.formats import Limits
+from tracing.formats.damage import Damage
 from tracing.formats.detection import detect
 from tracing.progress import shown
 from tracing.records.finding import Reading
@@ -18,8 +19,8 @@ from zkcred.outputs import require_free, staged, write_bytes
 from zkcred_cli.options import (
     PATH,
     force_option,
+    graph_limit_options,
     json_option,
-    limit_options,
     open_parent,
     parent_option,
     registry_argument,
@@ -40,7 +41,7 @@ from zkcred_cli.options import (
 @json_option
 @click.option("--report", type=PATH, metavar="FILE.html", help="Also write a page for lay readers.")
 @force_option
-@limit_options
+@graph_limit_options
 def trace(
     folder: Path,
     suspect: Path | None,
@@ -68,8 +69,8 @@ def trace(
             with open_model(suspect, limits=limits, suspect=True) as weights:
                 if skipped := weights.skipped:
                     click.echo(f"Skipped {len(skipped):,}, such as {skipped[0]}", err=True)
-                if suspect.is_file() and detect(suspect, limits) == "onnx":
-                    observed += ml_adapters.blackbox.onnx_answers(registry, suspect)
+                if suspect.is_file() and detect(suspect, limits) in ("onnx", "ort"):
+                    observed += ml_adapters.blackbox.onnx_answers(registry, suspect, limits=limits)
                 finding = registry.trace(weights, answers=observed, budget=level, parent=public)
     if report:
         write_bytes(report, registry.report(finding).encode(), overwrite=force)
@@ -81,12 +82,13 @@ def trace(
 
 def _read_answers(asked: Path, answers: Path) -> Answers:
     from tracing.formats.answers import read_answers
+    from tracing.formats.npz_file import map_npy
 
     try:
-        inputs = np.lib.format.open_memmap(asked, "r")
-    except ValueError as error:
+        inputs = map_npy(asked)
+    except Damage as error:
         raise MalformedInput(
-            f"{asked} is not a file that `zkcred probes` wrote: {error}"
+            f"{asked} is not a file that `zkcred probes` wrote: {str(error)[:200]}"
         ) from error
     return Answers(inputs, read_answers(answers, len(np.atleast_1d(inputs))), answers)
 

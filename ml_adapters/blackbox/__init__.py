@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,6 +11,7 @@ from tracing import Answers, Finding, Registry, progress
 from tracing.budget import BudgetLike, parse_budget
 from tracing.carriers.interface import Observed
 from tracing.carriers.probing import Runner
+from tracing.formats import DEFAULT_LIMITS, Limits, describe
 from zkcred.arrays import Array, as_array
 from zkcred.errors import MalformedInput, UnsupportedModel
 from zkcred.outputs import PathLike
@@ -84,10 +86,13 @@ def _replies(suspect: Suspect, probes: Array) -> list[Array | None]:
     ]
 
 
-def onnx_answers(registry: Registry, path: PathLike) -> list[Answers]:
+def onnx_answers(
+    registry: Registry, path: PathLike, *, limits: Limits = DEFAULT_LIMITS
+) -> list[Answers]:
     """Run the probes of every release that fits an ONNX file, for `Registry.trace`.
 
-    A graph that cannot be run gives a warning and no answers, since its weights can still be read.
+    A graph that cannot be run within `limits` gives a warning and no answers, since its weights
+    can still be read.
     """
     carriers = [each for release in registry.releases() for _, each in release.probed_carriers()]
     if not carriers:
@@ -95,8 +100,12 @@ def onnx_answers(registry: Registry, path: PathLike) -> list[Answers]:
     from ml_adapters.blackbox.onnx_graph import OnnxGraph
 
     features = any(Observed.FEATURES in carrier.observes for carrier in carriers)
+    bases = (describe(carrier.context.base) for carrier in carriers)
+    base_bytes = max(sum(spec.nbytes for spec in base.values()) for base in bases)
     try:
-        return answers_of(registry, OnnxGraph(path, features=features))
+        graph = OnnxGraph(path, features=features, limits=limits, base_bytes=base_bytes)
+        with closing(graph):
+            return answers_of(registry, graph)
     except UnsupportedModel as error:
         logging.getLogger("zkcred").warning("%s; only its weights are traced", error)
         return []

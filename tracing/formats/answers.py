@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from tracing.formats.csv_table import DELIMITERS, Row, open_lines, plain_heading, read_rows
+from tracing.formats.damage import Damage
+from tracing.formats.npz_file import map_npy
 from zkcred.arrays import Array
 from zkcred.errors import MalformedInput
 from zkcred.outputs import PathLike
@@ -32,12 +34,13 @@ def read_answers(path: PathLike, count: int) -> Array:
 
 def _read_array(path: PathLike, count: int) -> Array:
     try:
-        array = np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, EOFError) as error:
+        array = map_npy(Path(path))
+    except Damage as error:
         raise MalformedInput(
-            f"{path} is not an array of numbers; use numpy.save on floats, with NaN for a gap"
+            f"{path} is not an array of numbers ({str(error)[:200]}); "
+            "use numpy.save on floats, with NaN for a gap"
         ) from error
-    if array.dtype.kind not in "biuf" or array.shape[:1] != (count,) or not array.size:
+    if array.shape[:1] != (count,) or not array.size:
         raise MalformedInput(
             f"{count:,} probes need as many rows of numbers, with NaN for a gap, "
             f"and {path} holds {array.dtype} of shape {array.shape}"

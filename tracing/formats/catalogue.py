@@ -1,8 +1,12 @@
 """The table of file formats. A new format is one module, and one entry in `FORMATS`."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+
+# Protocols 2 to 5, and the number with which a checkpoint of protocol 1 begins.
+_PICKLES = (b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5", b"L119547037146038801333356L")
 
 
 @dataclass(frozen=True)
@@ -43,9 +47,28 @@ def _is_npz(file: FileStart) -> bool:
 
 
 def _is_torch(file: FileStart) -> bool:
-    if file.members is None:  # until version 1.6, torch.save wrote a pickle of protocol 2 to 5
-        return file.head.startswith((b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5"))
-    return any(name.partition("/")[2] == "data.pkl" for name in file.members)
+    if file.members is None:  # until version 1.6, torch.save wrote a pickle
+        return file.head.startswith(_PICKLES) and not _is_distributed(file)
+    return _has_record(file, "data.pkl")
+
+
+def _has_record(file: FileStart, record: str) -> bool:
+    """PyTorch keeps an archive's records in one folder, and ignores the case of their names."""
+    return any(name.partition("/")[2].lower() == record for name in file.members or ())
+
+
+def _is_distributed(file: FileStart) -> bool:
+    """A pickle whose first object is a torch.distributed.checkpoint.metadata.Metadata."""
+    return file.head.startswith(_PICKLES) and b"torch.distributed." in file.head
+
+
+def _is_exported(file: FileStart) -> bool:
+    return _has_record(file, "archive_format") or "serialized_state_dict.pt" in (file.members or ())
+
+
+def _is_ctranslate2(file: FileStart) -> bool:
+    """A small version number, and the length and text of a name such as TransformerSpec."""
+    return re.match(rb"[\1-\x0f]\0\0\0[\2-\x7f]\0[A-Z][a-zA-Z0-9]{3}", file.head) is not None
 
 
 # A file is in the first format that recognises it. Layouts store these keys: never rename one.
@@ -70,6 +93,30 @@ FORMATS = {
         _is_torch,
         "tracing.formats.torch.reader:read_torch",
         "tracing.formats.torch.writer:write_torch",
+    ),
+    "torch.export": FileFormat(
+        "torch.export", (".pt2",), _is_exported, "tracing.formats.torch.reader:read_exported"
+    ),
+    "torch.package": FileFormat(
+        "torch.package",
+        (),
+        lambda file: _has_record(file, ".data/extern_modules"),
+        "tracing.formats.torch.reader:read_package",
+    ),
+    "torch.distributed": FileFormat(
+        "torch.distributed.checkpoint",
+        (),
+        _is_distributed,
+        "tracing.formats.torch.distributed:read_distributed",
+    ),
+    "ctranslate2": FileFormat(
+        "CTranslate2", (), _is_ctranslate2, "tracing.formats.ctranslate2_file:read_ctranslate2"
+    ),
+    "ort": FileFormat(
+        "ORT",
+        (".ort",),
+        lambda file: file.head[4:8] == b"ORTM",
+        "tracing.formats.onnx.ort_file:read_ort",
     ),
     "onnx": FileFormat(
         "ONNX",

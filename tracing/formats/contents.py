@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from tracing.formats.damage import Damage
-from tracing.formats.limits import Limits
+from tracing.formats.junk import Origin, worth_reading
+from tracing.formats.limits import REAL_GROWTH, VALUES_PER_TENSOR, Limits, OverLimit
 from tracing.formats.mapped_file import MappedFile
 from tracing.models import TensorSpec, is_float
 from zkcred.arrays import Array
@@ -26,9 +27,13 @@ class Contents:
         self.suspect = suspect
         self.specs: dict[str, TensorSpec] = {}
         self.skipped: list[str] = []
+        self.unread: list[str] = []
         self.resources = ExitStack()
-        self.unpacked_bytes = 0
         self.file_sizes = {path: path.stat().st_size}  # and those of any files that it refers to
+        # A reader whose tensors can be compressed, or share bytes, says here where each came from.
+        self.origins: Callable[[], list[Origin]] | None = None
+        self._unpacked: dict[str, int] = {}
+        self._values = 0
         self._loaders: dict[str, Callable[[], Array]] = {}
 
     def mapped(self) -> MappedFile:
@@ -45,10 +50,38 @@ class Contents:
                 name += f"~{len(self.specs)}"
         self.specs[name] = spec
         self._loaders[name] = load
-        self.unpacked_bytes += unpacked
+        self._unpacked[name] = unpacked
+
+    def count_values(self, count: int) -> None:
+        """Count the work of parsing this many more values of the file's header."""
+        self._values += count
+        self.limits.check_values(self.path, self._values, sum(self.file_sizes.values()))
+
+    def count_tensors(self, count: int) -> None:
+        """Count a header's entries, before they are parsed."""
+        self.limits.check_tensors(self.path, count)
+        self.count_values(VALUES_PER_TENSOR * count)
 
     def check_unpacked(self, size: int) -> None:
         self.limits.check_unpacked(self.path, size, sum(self.file_sizes.values()))
+
+    def bound_unpacked(self) -> None:
+        """Refuse a base that unpacks past the limit. Cut a suspect down to what looks real."""
+        try:
+            self.check_unpacked(sum(self._unpacked.values()))
+        except OverLimit as error:
+            if not self.suspect or self.origins is None:
+                raise
+            budget = REAL_GROWTH * sum(self.file_sizes.values())
+            kept = worth_reading(self._unpacked, self.origins(), budget)
+            left_out = len(self.specs) - len(kept)
+            self.specs = {name: spec for name, spec in self.specs.items() if name in kept}
+            self.leave_unread(f"{left_out:,} of the tensors went unread, since {error}")
+
+    def leave_unread(self, line: str) -> None:
+        """Skip a part of a suspect that may be junk, or may be weights. `line` has the remedy."""
+        self.unread.append(line)
+        self.skipped.insert(0, line)
 
     def reject(self, name: str, reason: object) -> None:
         """Skip a damaged tensor of a suspect, or refuse the base that holds one."""

@@ -16,6 +16,7 @@ from zkcred.errors import MalformedInput
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+MOST_AXES = 64
 MOST_ELEMENTS = 1 << 58  # of any type, NumPy can still count their bytes
 
 
@@ -38,7 +39,7 @@ def parsed(
 
 def check_shape(shape: tuple[int, ...]) -> None:
     """Refuse a shape that no array can have. NumPy bounds the other axes of an empty one, too."""
-    if len(shape) > 64 or min(shape, default=0) < 0:
+    if len(shape) > MOST_AXES or min(shape, default=0) < 0:
         raise Damage("its shape is impossible")
     if math.prod(filter(None, shape)) > MOST_ELEMENTS:
         raise Damage("its shape is impossibly large")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tracing.formats import folder_files
 from tracing.formats.contents import Contents, encodable
-from tracing.formats.detection import NotAModel
+from tracing.formats.detection import NotAModel, UnreadFormat
 from tracing.formats.folder_layout import folder_layout
 from tracing.formats.folder_plan import FolderPlan
 from tracing.formats.layout import Layout
@@ -15,6 +15,8 @@ from tracing.formats.limits import Limits, OverLimit
 from tracing.formats.model_file import ModelFile
 from tracing.formats.open_files import OpenFiles
 from zkcred.errors import MalformedInput, ZkcredError
+
+_DISTRIBUTED = ".metadata"  # the file that lists a torch.distributed.checkpoint
 
 
 class _Shards:
@@ -39,6 +41,7 @@ class _Shards:
         for name, spec in file.specs.items():
             contents.add(prefix + name, spec, partial(self.files.fetch, path, name), unpacked=0)
         contents.skipped += [f"{self.relative(path)!r}: {line}" for line in file.skipped]
+        contents.unread += file.unread
 
     def first_taken_name(self, path: Path, prefix: str) -> str | None:
         """The first tensor of this file whose name is taken."""
@@ -63,6 +66,8 @@ def _read_base(contents: Contents, shards: _Shards) -> Callable[[], Layout]:
     """Read the weights that a copy holds."""
     plan = FolderPlan(contents.path, shards.files, contents.limits)
     if not plan.models:
+        if (metadata := contents.path / _DISTRIBUTED).is_file():
+            shards.file(metadata)  # which is refused with its format's name
         raise _no_weights(contents.path)
     for prefix, weights in plan.models.items():
         for path in weights.files:
@@ -84,28 +89,42 @@ def _read_suspect(contents: Contents, shards: _Shards) -> None:
     folder = contents.path
     failures: dict[Path, Exception] = {}
     read: set[Path] = set()
+    root = folder.resolve()
     # Where two files hold the same name, the safetensors file comes first and keeps it.
     for path in sorted(folder_files.walk(folder), key=lambda path: path.suffix != ".safetensors"):
         try:
-            if not folder_files.is_confined(folder, path):
+            linked = path.is_symlink()  # only a link is resolved, which is slow in a deep folder
+            if linked and not folder_files.is_confined(folder, path):
                 raise MalformedInput(f"{path} links outside its folder; copy the file in")
-            if path.is_file() and path.resolve() not in read:
-                read.add(path.resolve())
-                prefix = shards.prefix(path.parent)
-                while shards.first_taken_name(path, encodable(prefix)) is not None:
-                    prefix += path.name + "/"
-                shards.add(path, encodable(prefix))
-        except OverLimit:
-            raise
+            if not path.is_file():
+                continue
+            target = path.resolve() if linked else root / path.relative_to(folder)
+            if target in read:
+                continue
+            read.add(target)
+            prefix = shards.prefix(path.parent)
+            while shards.first_taken_name(path, encodable(prefix)) is not None:
+                prefix += path.name + "/"
         except (ZkcredError, OSError) as error:
-            if not isinstance(error, NotAModel) or folder_files.looks_like_weights(path):
+            if type(error) is not NotAModel or folder_files.looks_like_weights(path):
                 failures[path] = error
+        else:
+            shards.add(path, encodable(prefix))
     _require_shards(folder, contents.limits, failures, bool(contents.specs))
     if not contents.specs:
-        weights = filter(folder_files.looks_like_weights, failures)
-        raise next((failures[path] for path in weights), _no_weights(folder))
+        weights = [path for path in failures if _may_be_weights(path, failures[path])]
+        raise failures[weights[0]] if weights else _no_weights(folder)
     for failure in failures.values():  # repr escapes any control characters in a file's name
-        contents.skipped.append(repr(str(failure))[1:-1])
+        line = repr(str(failure))[1:-1]
+        if isinstance(failure, OverLimit | UnreadFormat):
+            contents.leave_unread(line)
+        else:
+            contents.skipped.append(line)
+
+
+def _may_be_weights(path: Path, failure: Exception) -> bool:
+    named = path.name == _DISTRIBUTED or folder_files.looks_like_weights(path)
+    return named or isinstance(failure, OverLimit | UnreadFormat)
 
 
 def _require_shards(

@@ -78,9 +78,16 @@ def is_confined(folder: Path, path: Path) -> bool:
 
 def walk(folder: Path) -> Iterator[Path]:
     """Every file below `folder`, the nearest first. Links to folders are not followed."""
-    for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(set(folders) - {".git"})
+    pending = [os.fspath(folder)]  # os.walk recurses, and so fails on folders that nest deeply
+    while pending:
+        parent, folders, names = next(os.walk(pending.pop()), ("", [], []))
         yield from (Path(parent, name) for name in sorted(names))
+        below = (f"{parent}{os.sep}{name}" for name in sorted(folders, reverse=True))
+        pending += [path for path in below if _is_plain_folder(path)]
+
+
+def _is_plain_folder(path: str) -> bool:
+    return not path.endswith(f"{os.sep}.git") and not os.path.islink(path)  # noqa: PTH114
 
 
 def weight_sets(folder: Path, limits: Limits, *, alone: bool) -> list[WeightSet]:

@@ -8,13 +8,15 @@ import mmap
 import re
 import struct
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from tracing.extras import require
 from tracing.formats.contents import Contents
 from tracing.formats.damage import Damage, check_shape, parsed, truncated
+from tracing.formats.detection import UnreadFormat
+from tracing.formats.junk import origins_of_spans
 from tracing.formats.mapped_file import MappedFile
 from tracing.models import TensorSpec, dtype_named
 from zkcred.arrays import Array
@@ -32,7 +34,17 @@ _UNQUANTISED = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
 }
 _ROTARY = re.compile(r"blk\.\d+\.attn_([qk])\.(weight|bias)")
-_LENGTH = struct.Struct("<Q")
+# Where a block has its 16-bit floats, for the types that the gguf package makes big-endian.
+_HALVES = {"BF16": [0], "Q4_0": [0], "Q8_0": [0], "Q4_K": [0, 2], "Q6_K": [208]}
+_VALUES_PER_SETTING = 4
+
+
+class _GgufHeader(NamedTuple):
+    settings: dict[str, Any]
+    entries: list[tuple[str, tuple[int, ...], int, int]]  # a tensor's name, shape, type and offset
+    data_start: int
+    alignment: int
+    big_endian: bool
 
 
 class _GgufCursor:
@@ -42,10 +54,11 @@ class _GgufCursor:
         self._pages = pages
         self._contents = contents
         self.position = len(b"GGUF")
+        self.order = ">" if pages[4:6] == bytes(2) else "<"  # the version is a small number
 
     def numbers(self, codes: str) -> tuple[Any, ...]:
-        size = struct.calcsize("<" + codes)
-        return struct.unpack_from("<" + codes, self._pages, self._advance(size))
+        size = struct.calcsize(self.order + codes)
+        return struct.unpack_from(self.order + codes, self._pages, self._advance(size))
 
     def text(self) -> str:
         start = self._advance(*self.numbers("Q"))
@@ -59,6 +72,7 @@ class _GgufCursor:
             return self.numbers(_SCALARS[kind])[0]
         pending = [(kind, 1)]  # how many values of which type are still to be passed over
         while pending:
+            self._contents.count_values(_VALUES_PER_SETTING)
             kind, count = pending.pop()
             if kind in _SCALARS:
                 self._advance(count * struct.calcsize(_SCALARS[kind]))
@@ -71,11 +85,15 @@ class _GgufCursor:
         return None
 
     def _skip_texts(self, count: int) -> None:
-        last = len(self._pages) - _LENGTH.size
+        """A vocabulary has hundreds of thousands, so the loop does the least that it can."""
+        length, pages, position = struct.Struct(self.order + "Q"), self._pages, self.position
+        last = min(len(pages) - length.size, self._contents.limits.max_header_bytes)
         for _ in range(count):
-            if self.position > last:
-                raise truncated(self._contents.path)
-            self._advance(_LENGTH.size + _LENGTH.unpack_from(self._pages, self.position)[0])
+            if position > last:
+                position += length.size
+                break
+            position += length.size + length.unpack_from(pages, position)[0]
+        self._advance(position - self.position)
 
     def _advance(self, count: int) -> int:
         start, self.position = self.position, self.position + count
@@ -88,41 +106,47 @@ class _GgufCursor:
 
 def read_gguf(contents: Contents) -> None:
     file = contents.mapped()
-    settings, entries, data_start = _read_header(contents, file)
-    for name, shape, code, offset in entries:
+    header, spans = _read_header(contents, file), []
+    for name, shape, code, offset in header.entries:
         try:
             kind = parsed(gguf.GGMLQuantizationType, code)
             stored, real = _specs(kind, shape)
         except Damage as error:
             contents.reject(name, error)
             continue
-        if data_start + offset + stored.nbytes > file.size:
+        start = header.data_start + offset
+        if start + stored.nbytes > file.size:
             raise truncated(file.path)
-        heads = _rotary_heads(name, shape, settings)
-        load = partial(_load, file, data_start + offset, stored, kind, heads)
+        heads = _rotary_heads(name, shape, header.settings)
+        load = partial(_load, file, start, stored, kind, heads, header.big_endian)
         contents.add(name, real, load, stored.nbytes)
+        spans.append((offset, offset + stored.nbytes + -stored.nbytes % header.alignment))
+    contents.origins = lambda: origins_of_spans(spans, contents.specs.values())
 
 
-def _read_header(
-    contents: Contents, file: MappedFile
-) -> tuple[dict[str, Any], list[tuple[str, tuple[int, ...], int, int]], int]:
+def _read_header(contents: Contents, file: MappedFile) -> _GgufHeader:
     with file.map() as pages:
         header = _GgufCursor(pages, contents)
         version, tensor_count, setting_count = header.numbers("IQQ")
         if version not in (2, 3):
-            raise Damage("it is not little-endian GGUF of version 2 or 3")
-        contents.limits.check_tensors(contents.path, tensor_count)
+            raise UnreadFormat(
+                f"{file.path} is in version {version} of GGUF, and only 2 and 3 are read; "
+                "convert it with llama.cpp"
+            )
+        contents.count_tensors(tensor_count)
+        contents.count_values(_VALUES_PER_SETTING * setting_count)
         settings = {header.text(): header.value(*header.numbers("I")) for _ in range(setting_count)}
         entries = []
         for _ in range(tensor_count):
             name, (axes,) = header.text(), header.numbers("I")
+            contents.count_values(axes)
             *shape, code, offset = header.numbers(f"{axes}QIQ")
             entries.append((name, tuple(shape[::-1]), code, offset))  # the fastest axis is first
     alignment = settings.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
     if not isinstance(alignment, int) or alignment <= 0:
         raise Damage("its alignment is not a positive whole number")
     padding = -header.position % alignment
-    return settings, entries, header.position + padding
+    return _GgufHeader(settings, entries, header.position + padding, alignment, header.order == ">")
 
 
 def _specs(
@@ -158,12 +182,35 @@ def _rotary_heads(name: str, shape: tuple[int, ...], settings: dict[str, Any]) -
 
 
 def _load(
-    file: MappedFile, offset: int, stored: TensorSpec, kind: gguf.GGMLQuantizationType, heads: int
+    file: MappedFile,
+    offset: int,
+    stored: TensorSpec,
+    kind: gguf.GGMLQuantizationType,
+    heads: int,
+    big_endian: bool,
 ) -> Array:
     array = file.array(offset, stored)
+    if big_endian and array.size:
+        array = _little_endian(array, kind)
     if kind.name not in _UNQUANTISED:
         with np.errstate(all="ignore"):
             array = parsed(gguf.dequantize, array, kind)
     if heads:
         array = array.reshape(heads, -1, 2, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
     return array
+
+
+def _little_endian(array: Array, kind: gguf.GGMLQuantizationType) -> Array:
+    """In blocks, the gguf package's converter swaps the bytes of each float, and its writer none.
+
+    The floats tell which it was: the byte with the exponent varies less than the other.
+    """
+    if kind.name not in _HALVES:
+        return array.byteswap()
+    _, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    blocks = array.reshape(-1).view(np.uint8).reshape(-1, block_bytes).copy()
+    first, second = (blocks[:4096, _HALVES[kind.name][0] + at] & 0x7F for at in (0, 1))
+    if first.std() <= second.std():
+        for at in _HALVES[kind.name]:
+            blocks[:, [at, at + 1]] = blocks[:, [at + 1, at]]
+    return blocks.reshape(-1).view(array.dtype).reshape(array.shape)

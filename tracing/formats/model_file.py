@@ -23,7 +23,8 @@ Reader: TypeAlias = Callable[[Contents], Callable[[], Layout] | None]
 class ModelFile(DescribedModel):
     """A model on disk, in the file's own order. Its arrays are read-only and outlive `close`.
 
-    `skipped` has a line for each piece of junk that was left out of a suspect.
+    `skipped` has a line for each piece of junk that was left out of a suspect. `unread` repeats
+    those lines that could be about real weights, each with its remedy.
     """
 
     def __init__(self, read: Reader, path: Path, limits: Limits, suspect: bool) -> None:
@@ -31,10 +32,10 @@ class ModelFile(DescribedModel):
         with contents.resources, blaming(path):  # an error closes whatever the reader opened
             self._describe_layout = read(contents)
             limits.check_tensors(path, len(contents.specs))
-            contents.check_unpacked(contents.unpacked_bytes)
+            contents.bound_unpacked()
             self._resources = contents.resources.pop_all()
         super().__init__(contents.specs, contents.fetch)
-        self.path, self.skipped = path, contents.skipped
+        self.path, self.skipped, self.unread = path, contents.skipped, contents.unread
 
     @cached_property
     def layout(self) -> Layout:

@@ -1,9 +1,11 @@
 """NumPy's .npz: a zip archive of .npy files. Pickled members are never loaded."""
 
+import io
 import zipfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
@@ -11,6 +13,7 @@ from numpy.lib import format as npy
 from tracing.formats.archive import new_member, open_archive, open_member, read_member
 from tracing.formats.contents import Contents
 from tracing.formats.damage import Damage, check_shape, parsed
+from tracing.formats.junk import Origin
 from tracing.formats.layout import Layout
 from tracing.formats.model_file import stored_specs
 from tracing.models import TensorSpec, dtype_named
@@ -18,14 +21,16 @@ from zkcred.arrays import Array, Model
 from zkcred.errors import UnsupportedModel
 
 _TWO_BYTES = np.dtype("V2")  # how NumPy saves bfloat16, for which it has no code
+_LONGEST_HEADER = 12 + 10_000  # NumPy refuses a longer one, but only once it has read it all
 
 
 def read_npz(contents: Contents) -> Callable[[], Layout]:
     archive = contents.resources.enter_context(open_archive(contents.path, contents.limits))
     members = archive.infolist()
-    contents.limits.check_tensors(contents.path, len(members))
-    contents.check_unpacked(sum(member.file_size for member in members))
-    texts, left_out = [], []
+    contents.count_tensors(len(members))
+    if not contents.suspect:  # a base's text is unpacked too
+        contents.check_unpacked(sum(member.file_size for member in members))
+    arrays, texts, left_out = [], [], []
     for member in members:
         name = member.filename.removesuffix(".npy")
         try:
@@ -38,11 +43,13 @@ def read_npz(contents: Contents) -> Callable[[], Layout]:
             continue
         if spec.dtype.kind in "biufc" or spec.dtype.name == "bfloat16":
             contents.add(name, spec, partial(_read_array, archive, member, spec), spec.nbytes)
+            arrays.append(member)
         elif spec.dtype.kind in "SU":
             texts.append(member)
         else:
             left_out.append(name)
     contents.skipped += [f"{name!r} is not an array of numbers" for name in left_out]
+    contents.origins = lambda: [Origin(each.header_offset, each.compress_size) for each in arrays]
 
     def layout() -> Layout:
         return Layout(
@@ -59,19 +66,34 @@ def read_npz(contents: Contents) -> Callable[[], Layout]:
 
 def _read_spec(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> TensorSpec:
     with open_member(archive, member) as stream:
-        version = parsed(npy.read_magic, stream)
-        read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
-        try:
-            shape, _, dtype = parsed(read_header, stream)
-        except MemoryError as error:  # how Python's parser refuses text that nests too deeply
-            raise Damage("its header nests too deeply") from error
-        length = member.file_size - stream.tell()
+        dtype, shape = _checked_header(stream, member.file_size)
     dtype = dtype_named("bfloat16") if dtype == _TWO_BYTES else parsed(dtype.newbyteorder, "=")
+    return TensorSpec(dtype, shape)
+
+
+def _checked_header(stream: IO[bytes], file_size: int) -> TensorSpec:
+    """What a .npy file says that it holds."""
+    head = io.BytesIO(parsed(stream.read, _LONGEST_HEADER))
+    version = parsed(npy.read_magic, head)
+    read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
+    try:
+        shape, _, dtype = parsed(read_header, head)
+    except MemoryError as error:  # how Python's parser refuses text that nests too deeply
+        raise Damage("its header nests too deeply") from error
     spec = TensorSpec(dtype, tuple(map(int, shape)))
     check_shape(spec.shape)
-    if spec.nbytes > length and not dtype.hasobject:
+    if spec.nbytes > file_size - head.tell() and not dtype.hasobject:
         raise Damage("its shape and its length disagree")
     return spec
+
+
+def map_npy(path: Path) -> Array:
+    """The array of a single .npy file, such as one of probes or answers. Raises `Damage`."""
+    with path.open("rb") as stream:
+        if _checked_header(stream, path.stat().st_size).dtype.kind not in "biuf":
+            raise Damage("it holds other things than real numbers")
+    array: Array = parsed(npy.open_memmap, path, mode="r")
+    return array
 
 
 def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo, spec: TensorSpec) -> Array:

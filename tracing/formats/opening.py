@@ -1,5 +1,6 @@
 """Open a model file or folder, whatever its suffix, without reading any tensor yet."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -7,10 +8,14 @@ from pkgutil import resolve_name
 from tracing.formats.catalogue import FORMATS
 from tracing.formats.detection import detect
 from tracing.formats.folder import read_folder
+from tracing.formats.folder_files import walk
 from tracing.formats.limits import DEFAULT_LIMITS, NO_LIMITS, Limits
 from tracing.formats.model_file import ModelFile
+from tracing.formats.packed import unread_packing
 from zkcred.errors import MalformedInput, UnsupportedModel, ZkcredError
 from zkcred.outputs import PathLike
+
+_SMALLEST_WEIGHT = 1024  # numbers; a suspect without any such tensor shows no mark
 
 
 def open_model(
@@ -24,6 +29,10 @@ def open_model(
     path = Path(path)
     model = _open(path, limits, suspect)
     try:
+        if model.unread and all(spec.size < _SMALLEST_WEIGHT for spec in model.specs.values()):
+            raise MalformedInput(model.unread[0])
+        if suspect and (line := unread_packing(model)):
+            model.skipped.insert(0, line)
         if not model:
             cause = f" ({model.skipped[0]})" if model.skipped else ""
             raise MalformedInput(f"{path} holds no tensors{cause}; give a file of model weights")
@@ -41,7 +50,8 @@ def open_stored(path: Path, limits: Limits = NO_LIMITS) -> ModelFile:
 def _open(path: Path, limits: Limits, suspect: bool) -> ModelFile:
     if not path.is_dir():
         return _open_file(path, limits, suspect)
-    open_file = partial(_open_file, limits=limits, suspect=suspect)
+    each_file = replace(limits, shared_by=max(1, len(list(walk(path))))) if suspect else limits
+    open_file = partial(_open_file, limits=each_file, suspect=suspect)
     return ModelFile(partial(read_folder, open_file=open_file), path, limits, suspect)
 
 

@@ -1,4 +1,4 @@
-"""Undo affine quantisation: real = (stored - zero point) * scale."""
+"""Undo quantisation: unpack small integers, then real = (stored - zero point) * scale."""
 
 import math
 
@@ -6,6 +6,17 @@ import numpy as np
 
 from tracing.formats.damage import Damage
 from zkcred.arrays import Array
+
+# The sixteen values of bitsandbytes' FP4 and of NF4 (Dettmers et al., arXiv 2305.14314).
+_LEVELS = {
+    "fp4": np.outer([1, -1], [0, 1, 128, 192, 64, 96, 32, 48]).ravel() / 192,
+    "nf4": np.concatenate(
+        [
+            [-1, -0.6961928, -0.5250731, -0.3949175, -0.2844414, -0.1847734, -0.09105, 0],
+            [0.0795803, 0.1609302, 0.2461123, 0.3379152, 0.4407098, 0.562617, 0.7229568, 1],
+        ]
+    ),
+}
 
 
 def scales_fit(scales: tuple[int, ...], shape: tuple[int, ...], axis: int, block: int) -> bool:
@@ -39,3 +50,26 @@ def dequantise(stored: Array, scale: Array, zero_point: Array, axis: int, block:
         real -= broadcastable(zero_point)
         real *= broadcastable(scale)
     return real
+
+
+def unpack_bits(words: Array, bits: int) -> Array:
+    """Cut the last axis into numbers of 1 to 8 bits, the lowest bits first.
+
+    A number may straddle two words. Bits left over at the end are dropped.
+    """
+    octets = np.ascontiguousarray(words).view(np.uint8)
+    leading, count = octets.shape[:-1], octets.shape[-1] * 8 // bits
+    if 8 % bits == 0:
+        fields = [(octets >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)]
+        return np.stack(fields, axis=-1).reshape(*leading, count)
+    digits = np.unpackbits(octets, axis=-1, count=count * bits, bitorder="little")
+    place_values = (1 << np.arange(bits)).astype(np.uint8)
+    numbers: Array = digits.reshape(*leading, count, bits) @ place_values
+    return numbers
+
+
+def dequantise_levels(packed: Array, kind: str, scales: Array, block: int, size: int) -> Array:
+    """bitsandbytes' four-bit form: `size` indices into 16 levels, the high half of a byte first."""
+    codes = np.stack(np.divmod(packed.ravel(), 16), axis=-1).ravel()[:size]
+    levels = _LEVELS[kind].astype(np.float32)
+    return dequantise(levels[codes], scales.ravel(), np.zeros(()), 0, block)

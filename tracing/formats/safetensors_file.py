@@ -14,6 +14,7 @@ import msgspec
 
 from tracing.formats.contents import Contents
 from tracing.formats.damage import Damage, check_shape, parsed, truncated
+from tracing.formats.junk import origins_of_spans
 from tracing.formats.layout import Layout
 from tracing.formats.limits import Limits
 from tracing.formats.mapped_file import MappedFile
@@ -60,7 +61,8 @@ def read_safetensors(contents: Contents) -> Callable[[], Layout]:
     file = contents.mapped()
     header, data_start = _read_header(file, contents.limits)
     metadata = header.pop(_METADATA, b"null")
-    contents.limits.check_tensors(file.path, len(header))
+    contents.count_tensors(len(header))
+    spans = []
     for name, text in header.items():
         try:
             spec, start, end = _parse_entry(text)
@@ -70,6 +72,8 @@ def read_safetensors(contents: Contents) -> Callable[[], Layout]:
         if data_start + end > file.size:
             raise truncated(file.path)
         contents.add(name, spec, partial(file.array, data_start + start, spec), end - start)
+        spans.append((start, end))
+    contents.origins = lambda: origins_of_spans(spans, contents.specs.values())
 
     def layout() -> Layout:
         pairs = parsed(_decode_metadata, metadata)

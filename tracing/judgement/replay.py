@@ -19,6 +19,7 @@ import zkcred
 from tracing import records
 from tracing.budget import format_budget, parse_budget
 from tracing.formats import DEFAULT_LIMITS, Limits
+from tracing.formats.packed import unpacked
 from tracing.judgement import checker
 from tracing.judgement.delivery import receipt_key
 from tracing.judgement.leads import replay_leads
@@ -171,6 +172,9 @@ class _Case:
             )
 
     def confirm(self, suspect: Model | None) -> Judgement:
+        # Version 0.1.0, whose findings describe no suspect, read quantised tensors as they lay.
+        if suspect is not None and self.finding.suspect is not None:
+            suspect = unpacked(suspect)
         finding, log = self.finding, self.log
         self._check_shares()
         confirmed: dict[Accused, Confirmed] = {}

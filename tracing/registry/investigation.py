@@ -9,6 +9,8 @@ import msgspec
 from tracing import records
 from tracing.budget import default_budget, format_budget
 from tracing.certificates.screening import bias_chance
+from tracing.formats import ModelFile
+from tracing.formats.packed import unread_packing
 from tracing.models import describe
 from tracing.records.finding import Finding
 from tracing.records.readouts import CarrierReadout
@@ -116,6 +118,8 @@ def _related(readouts: list[CarrierReadout], suspect: Model | None) -> list[Carr
     ]
     if related:
         return related
+    if suspect is not None and (unread := _unread_weights(suspect)):
+        raise UnsupportedModel(f"nothing was traced or charged: {unread}")
     if not readouts and suspect is not None and is_adapter(describe(suspect)):
         raise UnsupportedModel(
             "this LoRA adapter matches no release, so nothing was traced or charged; if it was "
@@ -130,6 +134,13 @@ def _related(readouts: list[CarrierReadout], suspect: Model | None) -> list[Carr
         f"{fault}, so nothing was traced or charged; "
         "check the registry, or query a distilled model with `zkcred probes`"
     )
+
+
+def _unread_weights(suspect: Model) -> str | None:
+    """Why weights of the suspect went unread, if any may have. They could have been the copy."""
+    if isinstance(suspect, ModelFile) and suspect.unread:
+        return suspect.unread[0]
+    return unread_packing(suspect)
 
 
 def _affordable(log: Log, asked: Fraction | None) -> Fraction:

@@ -5,6 +5,7 @@ from typing import cast
 
 from tracing import records
 from tracing.carriers.probing import ProbedCarrier
+from tracing.formats.packed import unpacked
 from tracing.records.readouts import CarrierReadout, read_weights
 from tracing.records.suspects import Answers, answers_model, probes_digest
 from tracing.registry.parents import known_parent, own_parent
@@ -37,6 +38,7 @@ def read_suspect(
     ]
     if weights is None:
         return readouts
+    weights = unpacked(weights)
     for release in releases:
         for kind in release.kinds:
             chosen = known_parent(store, release, kind, parent) if parent else None

@@ -3,6 +3,7 @@
 import gguf
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import helper, numpy_helper
 from onnxruntime import quantization
 
@@ -36,8 +37,20 @@ class Calibration(quantization.CalibrationDataReader):
         return next(self.feeds, None)
 
 
-def write_gguf(path, tensors, kind="F32", architecture="gpt2", prepare=lambda writer: None):
-    writer = gguf.GGUFWriter(path, architecture)
+def write_ort(model, path):
+    """In onnxruntime's own format, as its optimiser leaves the graph."""
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(path), 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.add_session_config_entry("session.save_model_format", "ORT")
+    onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return path
+
+
+def write_gguf(
+    path, tensors, kind="F32", architecture="gpt2", prepare=lambda writer: None, **options
+):
+    writer = gguf.GGUFWriter(path, architecture, **options)
     writer.add_token_list(["a", "é"])
     writer.add_token_scores([0.0, 1.0])
     prepare(writer)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.tracing.formats.exports import perceptron, write_gguf
+from tests.tracing.formats.packed.packers import write_ctranslate2
 from tracing import open_model, write_model
 from zkcred.errors import ZkcredError
 
@@ -19,6 +20,7 @@ WRITERS = {
         torch.nn.Linear(2, 2).state_dict(), path, _use_new_zipfile_serialization=False
     ),
     "m.onnx": lambda path: onnx.save(perceptron(MODEL), path),
+    "model.bin": lambda path: write_ctranslate2(path, MODEL),
     "m.gguf": lambda path: write_gguf(path, {"w": np.ones((16, 32), np.float32)}, "Q4_0"),
 }
 

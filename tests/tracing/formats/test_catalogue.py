@@ -48,7 +48,7 @@ def test_one_entry_makes_a_format_released_issued_and_traced(tmp_path, form):
 def test_the_messages_follow_the_table(tmp_path):
     (tmp_path / "page").write_text("<html>")
     with pytest.raises(
-        MalformedInput, match=r"safetensors, \.npz, PyTorch, ONNX, GGUF or JSON, or"
+        MalformedInput, match=r"safetensors, \.npz, PyTorch, .*, ONNX, GGUF or JSON, or"
     ):
         tracing.open_model(tmp_path / "page")
     with pytest.raises(MalformedInput, match=r"format, JSON; name it m\.weights"):

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from pathlib import Path
 from unittest import mock
 
 import msgspec
@@ -11,6 +12,7 @@ import pytest
 import torch
 from onnx import helper
 
+from ml_adapters.blackbox import graph_runner
 from ml_adapters.blackbox.onnx_graph import OnnxGraph
 from tests.tracing.formats.exports import FLOAT, onnx_model, perceptron, write_gguf
 from tests.tracing.formats.mutations import MUTATIONS
@@ -90,11 +92,19 @@ def test_our_own_bug_is_not_taken_for_junk(tmp_path, name, function, bug):
 
 
 @pytest.mark.parametrize("bug", BUGS)
-@pytest.mark.parametrize("function", ["_as_output", "progress.track"])
-def test_our_own_bug_is_not_taken_for_a_graph_that_cannot_run(tmp_path, function, bug):
+def test_our_own_bug_is_not_taken_for_a_graph_that_cannot_run(tmp_path, bug):
     onnx.save(perceptron(MODEL), tmp_path / "m")
-    planted = mock.patch(f"ml_adapters.blackbox.onnx_graph.{function}", side_effect=bug("ours"))
+    planted = mock.patch("ml_adapters.blackbox.onnx_graph.progress.track", side_effect=bug("ours"))
     with planted, pytest.raises(bug, match="ours"):
+        OnnxGraph(tmp_path / "m")(np.ones((3, 32), np.float32))
+
+
+def test_nor_is_our_own_bug_in_the_process_that_runs_the_graph(tmp_path, monkeypatch):
+    onnx.save(perceptron(MODEL), tmp_path / "m")
+    source = Path(graph_runner.__file__).read_text()
+    (tmp_path / "planted.py").write_text(source.replace("map(_as_output", "map(_misspelt"))
+    monkeypatch.setattr(graph_runner, "__file__", str(tmp_path / "planted.py"))
+    with pytest.raises(RuntimeError, match=r"NameError.*_misspelt"):
         OnnxGraph(tmp_path / "m")(np.ones((3, 32), np.float32))
 
 

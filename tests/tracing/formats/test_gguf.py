@@ -1,3 +1,4 @@
+import argparse
 import struct
 import subprocess
 import sys
@@ -5,9 +6,10 @@ import sys
 import gguf
 import numpy as np
 import pytest
+from gguf.scripts.gguf_convert_endian import convert_byteorder
 
 from tests.tracing.formats.exports import write_gguf
-from tests.tracing.formats.samples import read
+from tests.tracing.formats.samples import assert_same, read
 from tracing import open_model
 from tracing.formats import Limits
 from zkcred.errors import MalformedInput
@@ -26,6 +28,23 @@ def test_tensors_are_those_that_the_gguf_package_reads(tmp_path, kind):
     assert [(n, a.shape) for n, a in found.items()] == [(n, a.shape) for n, a in TENSORS.items()]
     for tensor in gguf.GGUFReader(path).tensors:
         assert np.array_equal(found[tensor.name], gguf.dequantize(tensor.data, tensor.tensor_type))
+
+
+@pytest.mark.parametrize("kind", ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_1"])
+def test_a_file_that_was_written_big_endian_holds_the_same_tensors(tmp_path, kind):
+    little = write_gguf(tmp_path / "little", TENSORS, kind)
+    big = write_gguf(tmp_path / "big", TENSORS, kind, endianess=gguf.GGUFEndian.BIG)
+    assert_same(read(big, suspect=True), read(little, suspect=True))
+
+
+@pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0", "Q4_0"])
+def test_so_does_one_that_was_converted_to_big_endian(tmp_path, monkeypatch, kind):
+    path = write_gguf(tmp_path / "m", TENSORS, kind)
+    expected = read(path, suspect=True)
+    monkeypatch.setattr("builtins.input", lambda prompt: "YES")
+    convert_byteorder(gguf.GGUFReader(path, "r+"), argparse.Namespace(order="big", dry_run=False))
+    assert path.read_bytes()[4:8] == b"\0\0\0\3"
+    assert_same(read(path, suspect=True), expected)
 
 
 def test_the_rows_that_llama_cpp_interleaves_are_put_back(tmp_path):

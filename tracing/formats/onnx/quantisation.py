@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tracing.formats.damage import Damage
-from tracing.formats.quantisation import dequantise, scales_fit
+from tracing.formats.junk import Origin
+from tracing.formats.quantisation import dequantise, dequantise_levels, scales_fit, unpack_bits
 from tracing.models import TensorSpec
 from zkcred.arrays import Array
 
@@ -31,18 +33,11 @@ _FUSED = {
 _INTEGER_AXES = {"MatMulInteger": -1, "ConvInteger": 0}
 _BIASES = {"QLinearConv": 8, "QGemm": 6}  # scaled by the input's scale times the weight's
 _REARRANGING = ("Gather", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
+_QUANTISED = re.compile("^Q|[Qq]uantize|Integer|NBits|Bnb4")  # every operator named below
 _LONGEST_CHAIN = 8
+_MOST_CONSUMERS = 8
 _PACKED_BITS = (2, 4, 8)
-# The sixteen values of FP4 and of NF4 (Dettmers et al., arXiv 2305.14314), by `quant_type`.
-_LEVELS = (
-    np.outer([1, -1], [0, 1, 128, 192, 64, 96, 32, 48]).ravel() / 192,
-    np.concatenate(
-        [
-            [-1, -0.6961928, -0.5250731, -0.3949175, -0.2844414, -0.1847734, -0.09105, 0],
-            [0.0795803, 0.1609302, 0.2461123, 0.3379152, 0.4407098, 0.562617, 0.7229568, 1],
-        ]
-    ),
-)
+_FOUR_BIT_KINDS = ("fp4", "nf4")  # by `quant_type`
 
 
 @dataclass(eq=False)
@@ -52,7 +47,8 @@ class OnnxConstant:
     name: str
     spec: TensorSpec
     load: Callable[[], Array]
-    unpacked: int
+    unpacked: int = 0
+    origin: Callable[[], Origin] = lambda: Origin(object(), 0)
     dequantised: OnnxConstant | None = None
     is_scale: bool = False  # or a zero point: either way, no weight of the model
 
@@ -81,14 +77,14 @@ class _NodeLinks:
         return self.input(node, index)
 
     def after(self, node: NodeProto, operator: str) -> Iterator[NodeProto]:
-        consumers = self.consumers[node.output[0]] if node.output else []
+        consumers = self.consumers[node.output[0]][:_MOST_CONSUMERS] if node.output else []
         return (later for later in consumers if later.op_type == operator)
 
     def integer_scale(self, node: NodeProto) -> OnnxConstant | None:
         """Dynamic quantisation computes Cast(node) * (the input's scale * the weight's scale)."""
         for cast in self.after(node, "Cast"):
             for product in self.after(cast, "Mul"):
-                for factor in filter(None, map(self.producers.get, product.input)):
+                for factor in filter(None, map(self.producers.get, product.input[:2])):
                     if factor.op_type == "Mul":
                         return self.input(factor, 1) or self.input(factor, 0)
         return None
@@ -98,7 +94,8 @@ def restore_weights(nodes: Sequence[NodeProto], constants: Mapping[str, OnnxCons
     """Make each quantised weight load as float32. One whose scale makes no sense stays as it is."""
     graph = _NodeLinks(nodes, constants)
     for node in nodes:
-        _restore_inputs(node, graph)
+        if _QUANTISED.search(str(node.op_type)):
+            _restore_inputs(node, graph)
 
 
 def _restore_inputs(node: NodeProto, graph: _NodeLinks) -> None:
@@ -134,7 +131,9 @@ def _restore_inputs(node: NodeProto, graph: _NodeLinks) -> None:
             _restore_packed(given[0], given[2], given[3], (rows, size * 8 // bits), block, bits)
     elif operator == "MatMulNBits" and given[1] and given[2]:
         shape, block = (options.get("N", 0), options.get("K", 0)), options.get("block_size", 0)
-        _restore_packed(given[1], given[2], given[3], shape, block, bits, transposed=True)
+        _restore_packed(
+            given[1], given[2], given[3], shape, block, bits, transposed=True, block_of=given[4]
+        )
     elif operator == "MatMulBnb4" and given[1] and given[2]:
         _restore_levels(given[1], given[2], options)
 
@@ -167,8 +166,12 @@ def _restore_packed(
     block: int,
     bits: int,
     transposed: bool = False,
+    block_of: OnnxConstant | None = None,
 ) -> None:
-    """Integers in bytes, low bits first. Each row is cut into blocks, and may be padded to them."""
+    """Integers in bytes, low bits first. Each row is cut into blocks, and may be padded to them.
+
+    With `block_of`, which GPTQ calls g_idx, the columns of a block may lie anywhere.
+    """
     rows, columns = shape
     if weight.spec.dtype != np.uint8 or bits not in _PACKED_BITS or min(rows, columns, block) <= 0:
         return
@@ -184,18 +187,32 @@ def _restore_packed(
     def unpack(packed: Array, count: int) -> Array:
         if packed.dtype != np.uint8:
             return as_rows(packed, count)
-        shifts, mask = np.arange(0, 8, bits, dtype=np.uint8), (1 << bits) - 1
-        fields = (as_rows(packed, packed.size // rows)[..., None] >> shifts) & mask
-        return as_rows(fields.reshape(rows, -1)[:, :count], count)
+        return as_rows(unpack_bits(as_rows(packed, packed.size // rows), bits)[:, :count], count)
 
     def load() -> Array:
         middle = np.array(2**bits / 2)
         zeros = unpack(zero_point.load(), blocks) if zero_point else middle
         scales = as_rows(scale.load(), blocks)
-        real = dequantise(unpack(weight.load(), columns), scales, zeros, 1, block)
+        codes = unpack(weight.load(), columns)
+        if block_of is None:
+            real = dequantise(codes, scales, zeros, 1, block)
+        else:
+            places = _block_numbers(block_of.load(), columns, blocks)
+            zeros = zeros[:, places] if zero_point else zeros
+            real = dequantise(codes, scales[:, places], zeros, 1, block=1)
         return real.T if transposed else real
 
-    _set_dequantised(weight, shape[::-1] if transposed else shape, load, (scale, zero_point))
+    parts = scale, zero_point, block_of
+    _set_dequantised(weight, shape[::-1] if transposed else shape, load, parts)
+
+
+def _block_numbers(stored: Array, columns: int, blocks: int) -> Array:
+    """Each column's block. The list may be padded to whole blocks."""
+    numbers = stored.ravel()[:columns]
+    complete = numbers.dtype.kind in "iu" and len(numbers) == columns
+    if not complete or numbers.min() < 0 or numbers.max() >= blocks:
+        raise Damage("its g_idx does not give each column a block")
+    return numbers
 
 
 def _restore_levels(weight: OnnxConstant, scale: OnnxConstant, options: Mapping[str, int]) -> None:
@@ -208,9 +225,7 @@ def _restore_levels(weight: OnnxConstant, scale: OnnxConstant, options: Mapping[
         return
 
     def load() -> Array:
-        codes = np.stack(np.divmod(weight.load().ravel(), 16), axis=-1).ravel()[:size]
-        levels = _LEVELS[kind].astype(np.float32)
-        real = dequantise(levels[codes], scale.load().ravel(), np.zeros(()), 0, block)
+        real = dequantise_levels(weight.load(), _FOUR_BIT_KINDS[kind], scale.load(), block, size)
         return real.reshape(columns, rows).T
 
     _set_dequantised(weight, (rows, columns), load, (scale,))
@@ -224,7 +239,7 @@ def _set_dequantised(
 ) -> None:
     if weight.dequantised:
         return
-    weight.dequantised = OnnxConstant(weight.name, TensorSpec(np.dtype(np.float32), shape), load, 0)
+    weight.dequantised = OnnxConstant(weight.name, TensorSpec(np.dtype(np.float32), shape), load)
     for part in filter(None, parts):
         # A real weight must not be hidden by posing as the scale of some junk.
         part.is_scale = part.spec.size < weight.spec.size and len(part.spec.shape) < 2
@@ -239,4 +254,4 @@ def _bias_scale(
     def load() -> Array:
         return dequantise(of_weight.load(), of_input.load(), np.zeros(()), 0)
 
-    return OnnxConstant("", of_weight.spec, load, 0)
+    return OnnxConstant("", of_weight.spec, load)

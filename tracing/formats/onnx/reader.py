@@ -2,9 +2,10 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -12,8 +13,10 @@ import numpy as np
 
 from tracing.extras import require
 from tracing.formats.contents import Contents
-from tracing.formats.damage import Damage, check_shape, parsed
+from tracing.formats.damage import MOST_AXES, Damage, check_shape, parsed
+from tracing.formats.detection import refuse_unread_format
 from tracing.formats.folder_files import is_confined, is_plain
+from tracing.formats.junk import Origin
 from tracing.formats.mapped_file import MappedFile
 from tracing.formats.onnx.quantisation import OnnxConstant, restore_weights
 from tracing.models import TensorSpec
@@ -27,6 +30,8 @@ else:
 
 _Scope: TypeAlias = ChainMap[str, OnnxConstant]
 
+OWN_FILE = "."  # as the location of external data: the very file that is being read
+_VALUES_PER_NODE = 4
 # Two or four of these fill a byte.
 _PACKED = {"int4": 2, "uint4": 2, "float4_e2m1fn": 2, "int2": 4, "uint2": 4}
 
@@ -37,15 +42,23 @@ def read_onnx(contents: Contents) -> None:
     try:
         model = parsed(onnx.load_model_from_string, contents.path.read_bytes())
     except Damage as error:
+        refuse_unread_format(contents.path)  # other protocol buffers begin as ONNX does
         raise Damage("it does not parse as ONNX") from error
-    contents.limits.check_tensors(contents.path, len(model.graph.initializer))
+    list_constants(contents, model)
+    if not contents.specs:
+        refuse_unread_format(contents.path)
+
+
+def list_constants(contents: Contents, model: onnx.ModelProto) -> None:
     collector = _ConstantCollector(contents)
     collector.read_graph(model.graph, ChainMap())
     for function in model.functions:
         collector.read_nodes(function.node, ChainMap())
-    for constant in collector.ordered():
+    constants = list(collector.ordered())
+    for constant in constants:
         weight = constant.dequantised or constant
         contents.add(constant.name, weight.spec, weight.load, constant.unpacked)
+    contents.origins = lambda: [constant.origin() for constant in constants]
     has_weights = any(len(spec.shape) > 1 for spec in contents.specs.values())
     if collector.external_problems and not has_weights:
         raise MalformedInput(f"{contents.path}: {collector.external_problems[0]}")
@@ -65,6 +78,7 @@ class _ConstantCollector:
         return (constant for constant in constants if not constant.is_scale)
 
     def read_graph(self, graph: onnx.GraphProto, outer: _Scope) -> None:
+        self._contents.count_tensors(len(graph.initializer) + len(graph.sparse_initializer))
         scope = outer.new_child()
         for tensor in graph.initializer:
             self._define(tensor.name, partial(self._dense, tensor), scope)
@@ -72,9 +86,11 @@ class _ConstantCollector:
             self._define(sparse.values.name, partial(self._sparse, sparse), scope)
         self.read_nodes(graph.node, scope)
 
-    def read_nodes(self, nodes: Iterable[onnx.NodeProto], scope: _Scope) -> None:
+    def read_nodes(self, nodes: Sequence[onnx.NodeProto], scope: _Scope) -> None:
+        self._contents.count_values(_VALUES_PER_NODE * (len(nodes) + 1))
         nodes = list(nodes)
         for node in nodes:
+            self._contents.count_values(len(node.input) + len(node.output) + len(node.attribute))
             self._used.update((scope[name], None) for name in node.input if name in scope)
             for attribute in node.attribute:
                 output = node.output[0] if node.output else node.name
@@ -103,14 +119,15 @@ class _ConstantCollector:
             # Numbers may be stored as varints, of a byte at least.
             if size // dtype.itemsize > self._contents.file_sizes[self._contents.path]:
                 raise Damage("its shape and its length disagree")
-            return OnnxConstant(name, spec, partial(_load_inline, tensor), size)
+            load_inline = partial(_load_inline, tensor)
+            return OnnxConstant(name, spec, load_inline, size, partial(_inline_origin, tensor))
         fields = {entry.key: entry.value for entry in tensor.external_data}
         if not isinstance(fields.get("location"), str):
             raise Damage("it does not name its data file")
         offset = parsed(int, fields.get("offset", "0"))
         path = self._external(fields["location"], offset, size)
         load = partial(_load_external, tensor, path, offset, size, spec)
-        return OnnxConstant(name, spec, load, size)
+        return OnnxConstant(name, spec, load, size, lambda: Origin((path, offset, spec), size))
 
     def _sparse(self, sparse: onnx.SparseTensorProto, name: str) -> OnnxConstant:
         values, indices = self._dense(sparse.values, name), self._dense(sparse.indices, name)
@@ -125,10 +142,15 @@ class _ConstantCollector:
             parsed(np.put, dense, places, values.load())
             return dense
 
-        return OnnxConstant(name, spec, load, spec.nbytes)
+        unpacked = spec.nbytes + values.unpacked + indices.unpacked
+        return OnnxConstant(name, spec, load, unpacked, partial(_inline_origin, sparse))
 
     def _external(self, location: str, offset: int, size: int) -> Path:
         folder = self._contents.path.parent
+        if location == OWN_FILE:
+            if not 0 <= offset <= self._contents.file_sizes[self._contents.path] - size:
+                raise Damage("it lies outside the file")
+            return self._contents.path
         path = folder / location
         if not is_plain(location) or not is_confined(folder, path):
             problem = f"its data {location!r} lies outside the model's folder; copy it in"
@@ -144,11 +166,15 @@ class _ConstantCollector:
 
 
 def _spec(dtype: np.dtype[np.generic], dims: Iterable[int]) -> TensorSpec:
-    shape = tuple(dims)
+    shape = tuple(islice(dims, MOST_AXES + 1))
     if dtype.hasobject:
         raise Damage("it is not an array of numbers")
     check_shape(shape)
     return TensorSpec(dtype, shape)
+
+
+def _inline_origin(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Origin:
+    return Origin(object(), tensor.ByteSize())
 
 
 def _load_inline(tensor: onnx.TensorProto) -> Array:

@@ -5,13 +5,14 @@ checkpoint with custom objects can be read, which `torch.load(weights_only=True)
 """
 
 import pickletools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any
 
 from tracing.formats.damage import Damage
 
 PERSISTENT = "persistent id"
+INLINE_STORAGE = "torch.storage._load_from_bytes"  # how `pickle` alone saves a tensor's data
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _LITERALS = {
@@ -20,6 +21,9 @@ _LITERALS = {
     if any(word in opcode.name for word in ("INT", "LONG", "FLOAT", "STRING", "UNICODE", "BYTE"))
 } - {"LONG_BINGET", "LONG_BINPUT"}
 _DICTS = ("collections.OrderedDict", "collections.defaultdict")
+_COUNTED_TOGETHER = 256  # instructions
+# A pickle can use one text a million times over, so a name or a key that is copied must be short.
+_LONGEST_DOTTED, _LONGEST_KEY = 256, 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,16 +49,19 @@ class PickledOrderedDict(dict[Any, Any]):
     state: Any = None
 
 
-def load(stream: IO[bytes], longest: int, references: list[Call]) -> Any:
-    """Read one pickle, and leave `stream` just after it, or give up once past byte `longest`.
+def load(stream: IO[bytes], count: Callable[[int], None], references: list[Call]) -> Any:
+    """Read one pickle, and leave `stream` just after it.
 
-    Its persistent ids, which refer to data outside it, are added to `references`.
+    `count` is told of the instructions as they are read, and raises if they are too many.
+    The objects that stand for storages are added to `references`.
     """
     stack: list[Any] = []
     marks: list[list[Any]] = []
     memo: dict[int | None, Any] = {}
-    for opcode, argument, position in _opcodes(stream):
+    for step, (opcode, argument, _) in enumerate(_opcodes(stream), 1):
         name = opcode.name
+        if step % _COUNTED_TOGETHER == 0:
+            count(_COUNTED_TOGETHER)
         if name in _LITERALS:
             stack.append(argument)
         elif name in ("BINPUT", "LONG_BINPUT", "PUT", "MEMOIZE"):
@@ -79,12 +86,13 @@ def load(stream: IO[bytes], longest: int, references: list[Call]) -> Any:
             stack[-1] = Call(PERSISTENT, stack[-1])
             references.append(stack[-1])
         elif name == "STOP":
+            count(step % _COUNTED_TOGETHER)
             return stack.pop()
         else:
             _apply(name, argument, stack)
-        if position and position > longest:
-            break
-    return None
+            if name == "REDUCE" and getattr(stack[-1], "function", "") == INLINE_STORAGE:
+                references.append(stack[-1])
+    raise Damage("its pickle has no end")
 
 
 def _opcodes(stream: IO[bytes]) -> Iterator[tuple[pickletools.OpcodeInfo, Any, int | None]]:
@@ -110,11 +118,11 @@ def _apply(name: str, argument: Any, stack: list[Any]) -> None:
         arguments = stack.pop()
         stack[-1] = _call(stack[-1], arguments)
     elif name == "GLOBAL":
-        stack.append(PickledName(argument.replace(" ", ".")))
+        stack.append(PickledName(argument[:_LONGEST_DOTTED].replace(" ", ".")))
     elif name == "STACK_GLOBAL":
         if not all(isinstance(part, str) for part in stack[-2:]):
             raise _misplaced(name)
-        stack[-2:] = [PickledName(".".join(stack[-2:]))]
+        stack[-2:] = [PickledName(".".join(part[:_LONGEST_DOTTED] for part in stack[-2:]))]
     elif name in ("EMPTY_LIST", "EMPTY_DICT"):
         stack.append([] if name == "EMPTY_LIST" else {})
     elif name in ("APPEND", "SETITEM"):
@@ -162,6 +170,7 @@ def _call(function: Any, arguments: Any) -> Any:
             for pair in pairs:
                 if isinstance(pair, list | tuple):
                     _set_items(mapping, list(pair[:2]))
+            pairs.clear()  # or each further use of the list would cost as much again
     return mapping
 
 
@@ -171,7 +180,8 @@ def _set_items(target: Any, flat: list[Any]) -> Any:
         raise Damage("its pickle has a key without a value")
     for key, value in zip(flat[::2], flat[1::2], strict=True):
         # Hashing a crafted tuple could take for ever, or overflow the interpreter's stack.
-        plain = isinstance(key, str) or (isinstance(key, int) and abs(key) < 1 << 60)
+        plain = isinstance(key, str) and len(key) <= _LONGEST_KEY
+        plain = plain or (isinstance(key, int) and key.bit_length() <= 60)
         if isinstance(target, dict):
             target[key if plain else Call("key", (key,))] = value
         elif (

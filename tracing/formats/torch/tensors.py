@@ -1,12 +1,12 @@
 """How `torch.save` spells a tensor: a strided view of a storage that lies outside the pickle."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracing.formats.damage import MOST_ELEMENTS, Damage, check_shape, parsed
+from tracing.formats.damage import MOST_AXES, MOST_ELEMENTS, Damage, check_shape, parsed
 from tracing.formats.quantisation import dequantise
 from tracing.formats.torch.inert_pickle import PERSISTENT, Call, PickledName
 from tracing.models import TensorSpec, dtype_named
@@ -40,6 +40,7 @@ _REBUILD = "torch._utils._rebuild_"
 _WRAPPERS = (_REBUILD + "parameter", _REBUILD + "device_tensor_from_cpu_tensor")
 _SUBCLASS = "torch._tensor._rebuild_from_type"
 _MOST_WRAPPERS = 4
+_MOST_ARGUMENTS = 16
 _DENSE = {_REBUILD + kind for kind in ("tensor", "tensor_v2", "tensor_v3", "qtensor")}
 
 
@@ -71,6 +72,7 @@ class Checkpoint:
     pickle_size: int
     sizes: dict[str, int]  # of each storage, in bytes
     read: Callable[[str, int, TensorSpec], Array]  # a storage's elements, from a byte onwards
+    deflated: dict[str, int] = field(default_factory=dict)  # the size on disk of those that are
 
     def load(self, view: StorageView) -> Array:
         dtype = view.spec.dtype
@@ -80,7 +82,9 @@ class Checkpoint:
         return view.over(self.read(view.storage, start, TensorSpec(dtype, (view.span,))))
 
     def checked_view(self, tensor: Call) -> StorageView:
-        view = view_of(tensor)
+        return self.checked(view_of(tensor))
+
+    def checked(self, view: StorageView) -> StorageView:
         end = (view.offset + view.span) * view.spec.dtype.itemsize
         if view.storage not in self.sizes or (view.span and end > self.sizes[view.storage]):
             raise Damage("its storage is missing or too short")
@@ -88,13 +92,17 @@ class Checkpoint:
 
     def load_quantised(self, view: StorageView, quantiser: tuple[Any, Any, int]) -> Array:
         scale, zero_point, axis = quantiser
-        return dequantise(self.load(view), self._number(scale), self._number(zero_point), axis)
+        scale, zero_point = (self._number(node, view.spec) for node in (scale, zero_point))
+        return dequantise(self.load(view), scale, zero_point, axis)
 
-    def _number(self, node: Any) -> Array:
+    def _number(self, node: Any, weight: TensorSpec) -> Array:
         tensor = tensor_call(node)
-        if tensor:
-            return self.load(self.checked_view(tensor))
-        return np.array(parsed(float, node))
+        if not tensor:
+            return np.array(parsed(float, node))
+        view = self.checked_view(tensor)
+        if view.storage in self.deflated and self.sizes[view.storage] > 8 * weight.size:
+            raise Damage("its scales or zero points do not fit its shape")
+        return self.load(view)
 
 
 def tensor_call(node: Any) -> Call | None:
@@ -117,11 +125,11 @@ def storage_of(reference: Any) -> tuple[str, np.dtype[Any]]:
     """The key of the storage behind a persistent id, and the type of its elements."""
     if isinstance(reference, Call) and reference.function == PERSISTENT:
         match reference.arguments:
-            case ["storage", PickledName() as kind, str() as key, *_]:
+            case ["storage", PickledName() as kind, str() | int() as key, *_]:
                 class_name = kind.dotted.rpartition(".")[2]
                 if class_name not in _ELEMENTS:
                     raise Damage(f"its storage {class_name[:30]!r} is not supported")
-                return key, dtype_named(_ELEMENTS[class_name])
+                return parsed(str, key), dtype_named(_ELEMENTS[class_name])
     raise Damage("it has no storage")
 
 
@@ -129,7 +137,8 @@ def view_of(tensor: Call) -> StorageView:
     if tensor.function not in _DENSE:
         raise Damage("it is sparse, nested or without data; save it as a dense tensor")
     match tensor.arguments:
-        case [reference, offset, [*shape], [*strides], *rest] if len(shape) == len(strides):
+        case [reference, offset, list() | tuple() as shape, list() | tuple() as strides, *_]:
+            rest = tensor.arguments[4:_MOST_ARGUMENTS]
             key, dtype = storage_of(reference)
         case _:
             raise Damage("it has no shape and strides")
@@ -139,22 +148,32 @@ def view_of(tensor: Call) -> StorageView:
         if name not in UNTYPED:
             raise Damage(f"its type {name[:20]!r} is not supported")
         dtype = dtype_named(name)
+    # PyTorch puts off negating and conjugating, and saves a flag instead.
+    flags = rest[-1] if rest and type(rest[-1]) is dict and dtype.kind != "b" else {}
+    view = strided_view(key, dtype, offset, shape, strides)
+    return view._replace(negated="neg" in flags, conjugated="conj" in flags) if flags else view
+
+
+def strided_view(
+    key: str, dtype: np.dtype[Any], offset: Any, shape: Sequence[Any], strides: Sequence[Any]
+) -> StorageView:
+    """Check the numbers that a file gives for a view."""
+    if not len(shape) == len(strides) <= MOST_AXES:
+        raise Damage("its shape is impossible")
     if not all(type(n) is int and 0 <= n < MOST_ELEMENTS for n in (offset, *shape, *strides)):
         raise Damage("its shape is impossible")
     spec = TensorSpec(dtype, tuple(shape))
     check_shape(spec.shape)
-    # PyTorch puts off negating and conjugating, and saves a flag instead.
-    flags = rest[-1] if rest and type(rest[-1]) is dict and dtype.kind != "b" else {}
     last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     span = 0 if 0 in shape else last + 1
-    return StorageView(key, spec, offset, tuple(strides), "neg" in flags, "conj" in flags, span)
+    return StorageView(key, spec, offset, tuple(strides), False, False, span)
 
 
 def quantiser_of(tensor: Call) -> tuple[Any, Any, int] | None:
     """A quantised tensor's scale and zero point (numbers or tensors), and their axis."""
     if not tensor.function.endswith("qtensor"):
         return None
-    match tensor.arguments[4:]:
+    match tensor.arguments[4:5]:
         case [[_scheme, scale, zero_point], *_]:
             return scale, zero_point, 0
         case [[_scheme, scale, zero_point, int() as axis, *_], *_]:

@@ -9,7 +9,7 @@ from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 from tests.registries import small_model
-from tests.tracing.formats.exports import FLOAT, Calibration, onnx_model, perceptron
+from tests.tracing.formats.exports import FLOAT, Calibration, onnx_model, perceptron, write_ort
 from tests.tracing.formats.samples import assert_same, read
 from tracing import open_model
 from zkcred.errors import MalformedInput, UnsupportedModel
@@ -237,3 +237,36 @@ def test_external_data_is_read_only_from_the_folder_of_the_model(tmp_path, locat
     path.write_bytes(model.SerializeToString())
     with pytest.raises(MalformedInput, match="is missing" if location == "missing" else "outside"):
         suspect(path)
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_columns_that_g_idx_scatters_get_the_scales_that_onnxruntime_gives_them(
+    tmp_path, symmetric
+):
+    constants = {
+        "codes": RNG.integers(256, size=(24, 3, 16), dtype=np.uint8),
+        "scales": RNG.uniform(size=24 * 3).astype(np.float32),
+        # With g_idx, its kernel for processors heeds zero points only if they are floats.
+        "zeros": RNG.integers(16, size=24 * 3).astype(np.float32),
+        "g_idx": RNG.permutation(np.arange(96, dtype=np.int32) // 32),
+    }
+    inputs = ["x0", "codes", "scales", "" if symmetric else "zeros", "g_idx"]
+    sizes = {"K": 96, "N": 24, "bits": 4, "block_size": 32}
+    node = helper.make_node("MatMulNBits", inputs, ["y"], domain="com.microsoft", **sizes)
+    x, y = (helper.make_tensor_value_info(name, FLOAT, [1, None]) for name in ("x0", "y"))
+    model = onnx_model([node], constants, [x], [y])
+    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    weight = suspect(tmp_path / "m", model)["codes"]
+    np.testing.assert_allclose(weight, computed_matrix(tmp_path / "m", 96), atol=1e-5)
+
+
+@pytest.mark.parametrize("quantised", [False, True])
+def test_an_ort_file_holds_the_weights_of_its_onnx_file(tmp_path, quantised):
+    model = perceptron(small_model(width=32))
+    if quantised:
+        quantize_dynamic(model, tmp_path / "int8", per_channel=True)
+        model = onnx.load(tmp_path / "int8")
+    expected, found = suspect(tmp_path / "m", model), suspect(write_ort(model, tmp_path / "ort"))
+    matrices = [name for name, array in expected.items() if array.ndim == 2]
+    assert len(matrices) == 4
+    assert all(np.array_equal(found[name], expected[name]) for name in matrices)

@@ -1,0 +1,98 @@
+"""Quantised weights that a library spreads over several tensors: codes, scales and zero points.
+
+Such tensors may lie in any format, or in memory. Their names tell the library, and their shapes
+the settings, so no configuration is needed or believed.
+"""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from tracing.formats.damage import Damage
+from tracing.formats.packed import bitsandbytes, compressed_tensors, gptq, mlx
+from tracing.formats.packed.layers import PackedWeight, StoredLayer
+from tracing.models import DescribedModel, TensorSpec, describe
+from zkcred.arrays import Array, Model
+
+__all__ = ["unpacked", "unread_packing"]
+
+# By how the name of a telltale tensor ends: what describes its layer's weight. That raises
+# `Damage` if the layer's tensors do not fit together, and gives None if nothing is quantised.
+_READERS: dict[str, Callable[[StoredLayer], PackedWeight | None]] = {
+    "qweight": gptq.gptq_or_awq,
+    "weight_zero": gptq.awq_in_ctranslate2,
+    ".quant_state.bitsandbytes__nf4": bitsandbytes.four_bit,
+    ".quant_state.bitsandbytes__fp4": bitsandbytes.four_bit,
+    "SCB": bitsandbytes.eight_bit,
+    "weight_packed": compressed_tensors.packed,
+    "weight_scale": compressed_tensors.scaled,
+    "weight_scale_inv": compressed_tensors.scaled,
+    "_blocks": compressed_tensors.mxfp4_experts,
+    "scales": mlx.quantised,
+}
+# The packings that are not read, likewise.
+_UNREAD = {
+    ".W_q": "HQQ",
+    ".q_invperm": "EXL2",
+    ".trellis": "EXL3",
+    ".codebooks": "AQLM",
+    ".Qidxs": "QuIP#",
+    ".B_24": "Marlin",
+    ".weight._data._data": "Quanto",
+    ".weight_codebook": "compressed-tensors with a codebook",
+    ".bitmask": "compressed-tensors with a sparse bitmask",
+}
+
+
+def unpacked(model: Model) -> Model:
+    """The model with each quantised weight as float32, which is worked out when it is fetched.
+
+    Only integers that pack several codes are dropped. Any other tensor could be a real weight that
+    poses as part of some junk, so it stays, and keeps its name.
+    """
+    weights = [found for _, found in _packed_weights(model) if isinstance(found, PackedWeight)]
+    if not weights:
+        return model
+    stored = describe(model)
+    by_codes = {weight.codes: weight for weight in weights}
+    specs: dict[str, TensorSpec] = {}
+    restored: dict[str, PackedWeight] = {}
+    for name, spec in stored.items():
+        weight = by_codes.get(name)
+        if weight is None:
+            specs[name] = spec
+            continue
+        real = TensorSpec(np.dtype(np.float32), weight.shape)
+        if spec.dtype.kind not in "iu" or spec.size >= real.size:
+            specs[name] = spec
+        new_name = weight.name
+        while new_name in specs or (new_name != name and new_name in stored):
+            new_name += "~unpacked"
+        specs[new_name], restored[new_name] = real, weight
+
+    @np.errstate(all="ignore")  # a suspect's scales may be anything
+    def fetch(name: str) -> Array:
+        return restored[name].load() if name in restored else model[name]
+
+    return DescribedModel(specs, fetch)
+
+
+def unread_packing(model: Model) -> str | None:
+    """Say what packed weights `unpacked` leaves as they are, if any."""
+    for name in filter(lambda name: name.endswith(tuple(_UNREAD)), model):
+        library = next(_UNREAD[ending] for ending in _UNREAD if name.endswith(ending))
+        return f"weights packed by {library} ({name[:200]!r}) are not read; dequantise them first"
+    for name, found in _packed_weights(model):
+        if isinstance(found, Damage):
+            return f"the packed weight at {name[:200]!r} is not read ({found}); dequantise it first"
+    return None
+
+
+def _packed_weights(model: Model) -> Iterator[tuple[str, PackedWeight | Damage | None]]:
+    endings = tuple(_READERS)
+    for name in filter(lambda name: name.endswith(endings), model):
+        ending = next(filter(name.endswith, endings))
+        try:
+            yield name, _READERS[ending](StoredLayer(model, name.removesuffix(ending), ending))
+        except Damage as error:
+            yield name, error
