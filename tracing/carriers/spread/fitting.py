@@ -96,9 +96,15 @@ def _adapter_sites(
         raise UnsupportedModel("this adapter changes nothing, as before training; train it first")
     if parent is not None:
         targets = find_targets(modules, adapter, parent)
+        found = {target.module.pair for target in targets.values()}
+        others = [each for each in modules if each.pair not in found]
+        if twice := find_targets(others, adapter, parent):
+            raise UnsupportedModel(
+                f"this model holds several adapters for {min(twice)!r}, and only one could be "
+                "traced once merged; save and release each adapter on its own"
+            )
         if 2 * len(targets) < len(modules):
-            found = {target.module.pair for target in targets.values()}
-            missing = next(each.pair.module for each in modules if each.pair not in found)
+            missing = others[0].pair.module
             raise UnsupportedModel(
                 f"the parent has no tensor with the name and shape of {missing.rstrip('.')!r}; "
                 "give the model that this adapter was trained on, under its original names"

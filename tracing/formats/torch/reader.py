@@ -12,14 +12,15 @@ from tracing.formats.damage import Damage
 from tracing.formats.detection import NotAModel
 from tracing.formats.limits import OverLimit
 from tracing.formats.mapped_file import MappedFile
-from tracing.formats.model_file import stored_specs
-from tracing.formats.torch.checkpoint_tree import NoStateDict, PrunedCheckpoint, suspect_tensors
+from tracing.formats.model_file import raw_bytes, stored_specs
+from tracing.formats.torch.checkpoint_tree import suspect_tensors
 from tracing.formats.torch.exported import list_exported
 from tracing.formats.torch.legacy import open_legacy
 from tracing.formats.torch.listing import TensorListing
+from tracing.formats.torch.pruning import NoStateDict, PrunedCheckpoint
 from tracing.formats.torch.records import PICKLE, TorchRecords, records_of
 from tracing.formats.torch.tensors import Checkpoint, StorageView, tensor_call
-from tracing.formats.torch.writer import skeleton
+from tracing.formats.torch.writer import skeleton, was_written_here
 from zkcred.errors import UnsupportedModel
 
 _KEPT_SUFFIXES = (*FORMATS["torch"].suffixes, ".tar")  # as in checkpoint.pth.tar
@@ -32,14 +33,15 @@ def read_torch(contents: Contents) -> Callable[[], Layout] | None:
     if file.read(0, 2) != b"PK":
         checkpoint = open_legacy(contents, file)
         if not contents.suspect:
-            return _read_base(contents, checkpoint)
+            return _read_base(contents, checkpoint, is_a_copy=False)
         TensorListing(contents).add_all(checkpoint)
         return None
     records = _open_records(contents, file)
     if PICKLE not in records.members:
         raise Damage("its first folder has no pickle")
     if not contents.suspect:
-        return _read_base(contents, records.unpickled(PICKLE, "data"))
+        checkpoint = records.unpickled(PICKLE, "data")
+        return _read_base(contents, checkpoint, is_a_copy=was_written_here(file))
     listing = TensorListing(contents)
     _list_or_salvage(records, listing, [PICKLE], "data")
     if _CONSTANTS in records.members:
@@ -115,10 +117,12 @@ def _is_one_chunk(checkpoint: Checkpoint) -> bool:
     return not checkpoint.sizes or tensor_call(checkpoint.root) is not None
 
 
-def _read_base(contents: Contents, checkpoint: Checkpoint) -> Callable[[], Layout]:
+def _read_base(
+    contents: Contents, checkpoint: Checkpoint, *, is_a_copy: bool
+) -> Callable[[], Layout]:
     path = contents.path
     try:
-        pruned = PrunedCheckpoint(checkpoint.root, steps=16 * checkpoint.pickle_size)
+        pruned = PrunedCheckpoint(checkpoint, is_a_copy=is_a_copy)
     except NoStateDict:
         raise UnsupportedModel(
             f"{path} holds a pickled object, not a state dict of plain tensors; "
@@ -127,6 +131,8 @@ def _read_base(contents: Contents, checkpoint: Checkpoint) -> Callable[[], Layou
     views = TensorListing(contents).add_pickled(checkpoint, pruned.tensors)
 
     def layout() -> Layout:
+        if pruned.faults:
+            raise UnsupportedModel(f"in {path}, {pruned.faults[0]}")
         first: dict[StorageView, str] = {}
         owners = {name: first.setdefault(view, name) for name, view in views.items()}
         ties = {name: owner for name, owner in owners.items() if owner != name}
@@ -136,7 +142,11 @@ def _read_base(contents: Contents, checkpoint: Checkpoint) -> Callable[[], Layou
             tensors=stored_specs(contents.specs),
             ties=ties,
             skeleton=skeleton(pruned.root, contents.specs, ties),
+            side_files={
+                f"data/{each.key}": bytes(raw_bytes(each.array)) for each in pruned.constants
+            },
             left_out=tuple(pruned.left_out),
+            reasons=pruned.left_out,
         )
 
     return layout

@@ -12,8 +12,10 @@ from typing import Any
 
 from tracing.formats import Layout
 from tracing.formats.archive import new_member
+from tracing.formats.mapped_file import MappedFile
 from tracing.formats.model_file import raw_bytes
-from tracing.formats.torch.inert_pickle import Call, PickledOrderedDict
+from tracing.formats.torch.inert_pickle import Call, PickledName, PickledOrderedDict
+from tracing.formats.torch.plain_values import KEY, Constant, is_plain_call
 from tracing.formats.torch.tensors import STORAGE_CLASSES, UNTYPED
 from tracing.models import TensorSpec
 from zkcred.arrays import Model
@@ -21,6 +23,7 @@ from zkcred.errors import MalformedInput, UnsupportedModel
 from zkcred.model_digest import tensor_digest
 
 _TENSOR = Call("tensor", ())
+_FIRST_NAME_AT, _FIRST_NAME = 30, b"archive/data/0"  # in the zip archive
 
 
 def write_torch(model: Model, layout: Layout, path: Path) -> None:
@@ -43,19 +46,34 @@ def write_torch(model: Model, layout: Layout, path: Path) -> None:
             elif tensor_digest(array) != digests[layout.ties[name]]:
                 raise MalformedInput(f"{name!r} is tied to {layout.ties[name]!r}, but they differ")
             del array  # before the next one is made
+        for name, data in layout.side_files.items():
+            record(name, data)
         record("data.pkl", layout.skeleton or skeleton(dict.fromkeys(specs, _TENSOR), specs, {}))
         record("byteorder", b"little")
         record("version", b"3\n")
 
 
+def was_written_here(file: MappedFile) -> bool:
+    """Whether a checkpoint begins with its first tensor. `torch.save` begins with the pickle."""
+    end = _FIRST_NAME_AT + len(_FIRST_NAME)
+    return file.size >= end and file.read(_FIRST_NAME_AT, len(_FIRST_NAME)) == _FIRST_NAME
+
+
 def skeleton(root: Any, specs: Mapping[str, TensorSpec], ties: Mapping[str, str]) -> bytes:
-    """Pickle plain values and containers. The n-th `Call` stands for the n-th tensor of `specs`."""
+    """Pickle plain values and containers. Its n-th tensor is the n-th of `specs`."""
     keys = {name: str(index) for index, name in enumerate(specs)}
     tensors = (_tensor(name, spec, keys[ties.get(name, name)]) for name, spec in specs.items())
     return pickle.PROTO + b"\2" + _pickled(root, tensors) + pickle.STOP
 
 
 def _pickled(node: Any, tensors: Iterator[bytes]) -> bytes:
+    if isinstance(node, Constant):
+        return _tensor(node.key, TensorSpec(node.array.dtype, node.array.shape), node.key)
+    if isinstance(node, PickledName):
+        return _global(node.dotted)
+    if is_plain_call(node):
+        arguments = b"".join(_pickled(argument, tensors) for argument in node.arguments)
+        return arguments if node.function == KEY else _call(node.function, arguments)
     if isinstance(node, Call):
         return next(tensors)
     if isinstance(node, dict):

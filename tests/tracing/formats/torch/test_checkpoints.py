@@ -106,7 +106,7 @@ def test_a_copy_keeps_nesting_ties_and_settings_but_no_other_weights(save, modul
 @pytest.mark.parametrize(
     ("nest", "prefixes", "left_out"),
     [
-        (lambda s: {"run": {"net": s, "loss": torch.tensor(1.0)}}, [""], ("run.loss",)),
+        (lambda s: {"run": {"net": s, "loss": torch.tensor(1.0)}}, [""], ()),
         (lambda s: {"params_ema": s}, [""], ()),
         (lambda s: (s, 7), [""], ()),
         (lambda s: {"G": s, "D": s, "G_ema": dict(s)}, ["G.", "D."], ("G_ema",)),
@@ -118,7 +118,7 @@ def test_the_weights_are_found_under_any_key(save, module, nest, prefixes, left_
     expected = {prefix + name: state[name] for prefix in prefixes for name in state}
     assert_same(read(path), as_model(expected))
     assert copy_of(path)[1].left_out == left_out
-    assert_same(read(path.with_stem("copy"), suspect=True), as_model(expected))
+    assert_same(read(path.with_stem("copy")), as_model(expected))
 
 
 def test_a_list_of_tensors_stays_a_list(save):
