@@ -21,10 +21,10 @@ _LEAK = "model", "parent given", "leak"
 
 
 @cache
-def rehearsal(model: str, with_parent: bool) -> KeyedRelease:
+def rehearsal(model: str, with_parent: bool, strength: float = 1) -> KeyedRelease:
     """The leaker's own release, under its own key. It is given the base, which no leaker has."""
     tuned = fine_tune(model)
-    plan = spread_plan(SCHEME, parent=tuned.parent if with_parent else None)
+    plan = spread_plan(SCHEME, (), strength, tuned.parent if with_parent else None)
     return KeyedRelease.in_memory(tuned.base, [plan], bytes(32), 1000)
 
 

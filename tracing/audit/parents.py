@@ -3,10 +3,9 @@
 from functools import partial
 
 from tracing import attacks
-from tracing.alignment import align
 from tracing.attacks import Attack, alone
 from tracing.carriers.spread.carrier import SpreadCarrier
-from tracing.carriers.spread.directions import frozen_tensors
+from tracing.carriers.spread.directions import align_parent, frozen_tensors
 from zkcred.arrays import Model
 
 _RANKS = (2, 8, 32)
@@ -34,7 +33,7 @@ def _on_adapter(carrier: SpreadCarrier, parent: Model | None) -> list[Attack]:
 
 def _on_fine_tune(carrier: SpreadCarrier, parent: Model) -> list[Attack]:
     base, marked = carrier.context.base, [name for site in carrier.sites for name in site.names]
-    public: Model = align(base, parent, marked) or {}
+    public: Model = align_parent(base, parent, marked) or {}
 
     def extraction(copy: Model, rank: int) -> Model:
         return attacks.quantised(attacks.extracted(copy, public, rank), 4)

@@ -11,26 +11,49 @@ from itertools import pairwise
 import numpy as np
 
 from tracing.alignment import align
+from tracing.alignment.tensors import finite, unit
 from tracing.carriers.spread.floats import widen
 from tracing.carriers.spread.sites import Site
 from tracing.models import DescribedModel, TensorSpec, describe, is_float
 from tracing.progress import track
 from tracing.updates import Directions, strongest_directions
-from zkcred.arrays import Array, Model
+from zkcred.arrays import Array, LazyModel, Model
 
 EDGES = (0, 1, 2, 4, 8, 16, 32)  # all that lies beyond them is the last band
 BANDS = len(EDGES)
 
+_LEAST_COSINE = 0.3
+_LEAST_INHERITED = 0.05  # of the weights; unrelated networks learn a few similar filters
+_SAMPLED_ROWS = 32
 _CAST = 2.0**-8  # the most that saving as bfloat16 changes a weight, relative to its size
 _CAST_OF_TINY = 2.0**-25  # the same for float16's smallest weights
+
+
+def align_parent(base: Model, parent: Model, names: Sequence[str]) -> Model | None:
+    """The parent's versions of those of the base's tensors that came from it, or None if few did.
+
+    Alignment pairs by name what it cannot recognise, and a new head is no fine-tune of the old one.
+    """
+    aligned, specs = align(base, parent, names), describe(base)
+    if aligned is None:
+        return None
+    inherited = [name for name in aligned if _cosine(base[name], aligned[name]) > _LEAST_COSINE]
+    held, wanted = (sum(specs[name].size for name in each) for each in (inherited, names))
+    return LazyModel(inherited, aligned.__getitem__) if held > _LEAST_INHERITED * wanted else None
+
+
+def _cosine(ours: Array, theirs: Array) -> float:
+    rows = slice(None, None, -(-len(ours) // _SAMPLED_ROWS))
+    first, second = (unit(finite(each[rows]).ravel()) for each in (ours, theirs))
+    return float(first @ second)
 
 
 def frozen_tensors(base: Model, parent: Model) -> set[str] | None:
     """The base's matrices that equal the parent's, or None if the two are unrelated."""
     specs = describe(base)
     names = [name for name, spec in specs.items() if len(spec.shape) > 1 and is_float(spec.dtype)]
-    aligned = align(base, parent, names)
-    if aligned is None or not aligned.related:
+    aligned = align_parent(base, parent, names)
+    if aligned is None:
         return None
     return {name for name in track(aligned, "Comparing") if _is_same(base[name], aligned[name])}
 
@@ -50,8 +73,8 @@ def find_directions(base: Model, sites: Sequence[Site], parent: Model) -> Model 
     A site's array holds the left vectors, the right vectors, and a last row of their sizes.
     Columns of zeros fill it up where the fine-tune has fewer directions.
     """
-    aligned = align(base, parent, [name for site in sites for name in site.names])
-    if aligned is None or not aligned.related:
+    aligned = align_parent(base, parent, [name for site in sites for name in site.names])
+    if aligned is None:
         return None
     site_of = {site.names[0]: site for site in sites if any(n in aligned for n in site.names)}
     specs = {

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tracing.alignment import Alignment, align
+from tracing.alignment import Alignment
 from tracing.carriers.interface import Parent
-from tracing.carriers.spread.directions import stored_directions
+from tracing.carriers.spread.directions import align_parent, stored_directions
 from tracing.carriers.spread.floats import widen
 from tracing.carriers.spread.sites import Site
 from tracing.models import describe
@@ -29,9 +29,10 @@ def with_adapters_merged(
         if (tuned := stored_directions(parent.studied, site))
     }
     found = match_updates(suspect, wanted)
-    public = align(base, parent.load(), list(found)) if found else None
+    public = align_parent(base, parent.load(), list(found)) if found else None
     if public is None:
         return aligned
+    found = {name: updates for name, updates in found.items() if name in public}
     own: Model = aligned if aligned is not None and aligned.related else {}
 
     def fetch(name: str) -> Array:
