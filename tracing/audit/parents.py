@@ -42,7 +42,7 @@ def _on_fine_tune(carrier: SpreadCarrier, parent: Model) -> list[Attack]:
     battery.append(
         alone("rank 8 as an adapter", partial(attacks.extracted_adapter, parent=public, rank=8))
     )
-    frozen = frozen_tensors(base, parent) or set()
+    frozen = (frozen_tensors(base, parent) or set()) & public.keys()
     known = sum(site.size for site in carrier.sites if site.names[0] in frozen)
     if known:
         times = min(1, sum(site.size for site in carrier.sites) / known - 1)

@@ -6,6 +6,7 @@ import pytest
 
 from tests.registries import seeded_registry, small_model, snapshot
 from tests.seeds import shifted_key
+from tests.tracing import fine_tunes
 from tracing import attacks
 from tracing.audit import audit_model, audit_release, plot
 from tracing.carriers import trigger
@@ -13,6 +14,7 @@ from tracing.carriers.catalogue import spread_plan
 from tracing.carriers.interface import Embedding, Observed, Plan
 from tracing.codes import linear_scheme
 from tracing.planner import plan_scheme
+from tracing.records.keyed_release import KeyedRelease
 from zkcred.errors import MalformedInput, UnsupportedModel
 
 COPY = attacks.alone("as it is", dict)
@@ -118,3 +120,12 @@ def test_the_plot_draws_bars_against_the_threshold_and_keeps_names_as_text():
         True,
         False,
     ]
+
+
+def test_an_audit_with_a_parent_adds_its_attacks():
+    public = fine_tunes.parent()
+    base = fine_tunes.fine_tune(public)
+    out = KeyedRelease.in_memory(base, [spread_plan(plan_scheme(4, 2))], bytes(32), 4)
+    named = {each.attack: each.named for each in audit_release(out, parent=public).outcomes}
+    assert (named["rank 8 extracted, int4"], named["rank 8 as an adapter"]) == (1, 1)
+    assert named["frozen matrices inverted"] == 1

@@ -28,7 +28,7 @@ from tracing.models import describe
 from tracing.updates import match_updates
 from zkcred.arrays import Array, Model
 
-_LEAST_FIT = 0.05  # below it, the suspect is just the parent, or another fine-tune of it
+_LEAST_FIT = 0.3  # below it, the suspect is just the parent, or another fine-tune of it
 _LEAST_HELD = 1 / 8  # of the merged weights; a smaller suspect is not searched for them
 _ROUNDING = 1e-6  # a variance, in units of the mark's, that is mere rounding
 _FAINT = 1e-3  # a merged mark's amplitude, over the weights' RMS; it only floors their variance

@@ -1,0 +1,113 @@
+"""A LoRA adapter is traced from its product: in any basis, at any rank, and merged."""
+
+import numpy as np
+import pytest
+
+import tracing
+from tests.registries import names
+from tests.tracing import fine_tunes
+from tracing import attacks
+from zkcred import UnsupportedModel
+
+
+@pytest.fixture
+def public():
+    return fine_tunes.parent()
+
+
+@pytest.fixture
+def release(registry, public):
+    return registry.release(fine_tunes.adapter(), name="v1", parent=public)
+
+
+def in_kohyas_names(copy):
+    spelt = {"lora_A": "lora_down", "lora_B": "lora_up"}
+    return {
+        "lora_unet_" + "_".join(name.split(".")[2:-2]) + f".{spelt[name.split('.')[-2]]}.weight": t
+        for name, t in copy.items()
+    }
+
+
+LEAKS = {
+    "as issued": lambda copy, public: copy,
+    "change of basis": lambda copy, public: attacks.rebased(copy),
+    "half the rank": lambda copy, public: attacks.rank_cut(attacks.rebased(copy)),
+    "rescaled": lambda copy, public: {name: 1e4 * tensor for name, tensor in copy.items()},
+    "other names": lambda copy, public: in_kohyas_names(attacks.rebased(copy)),
+    "meaningless names": lambda copy, public: {f"t{i}": t for i, t in enumerate(copy.values())},
+    "beside the parent": lambda copy, public: public | dict(attacks.rebased(copy)),
+    "merged": lambda copy, public: fine_tunes.merged(public, copy),
+    "merged at half weight": lambda copy, public: fine_tunes.merged(public, copy, 0.5),
+    "merged, int4": lambda copy, public: attacks.quantised(fine_tunes.merged(public, copy), 4),
+    "merged, permuted": lambda copy, public: attacks.shuffled(fine_tunes.merged(public, copy)),
+    "merged, with a decoy": lambda copy, public: (
+        fine_tunes.merged(public, copy) | dict(attacks.noisy(fine_tunes.adapter(), 1.0))
+    ),
+}
+
+
+@pytest.mark.parametrize("leak", LEAKS)
+def test_a_leaked_adapter_names_its_owner(registry, release, public, leak):
+    release.issue("alice")
+    finding = registry.trace(dict(LEAKS[leak](release.issue("bob"), public)))
+    assert (finding.verdict, names(finding.accused)) == ("certified-attribute", ["bob"])
+    assert finding.accused[0].score > 15
+
+
+def test_an_average_of_three_names_all(registry, copies, public):
+    three = [copies[name] for name in ("alice", "bob", "carol")]
+    products = attacks.average([fine_tunes.merged(public, attacks.rebased(c)) for c in three])
+    for leak in (attacks.average(three), products):
+        assert names(registry.trace(dict(leak)).accused) == ["alice", "bob", "carol"]
+
+
+def test_the_unmarked_adapter_names_nobody(registry, copies, public):
+    base = fine_tunes.adapter()
+    for suspect in (attacks.rebased(base), fine_tunes.merged(public, base)):
+        assert registry.trace(dict(suspect)).verdict == "no-certified-evidence"
+
+
+def test_the_parent_and_its_other_fine_tunes_cost_nothing(registry, copies, public):
+    other = fine_tunes.adapter(seed=9)
+    for suspect in (public, other, fine_tunes.merged(public, other)):
+        with pytest.raises(UnsupportedModel, match="nothing was traced or charged"):
+            registry.trace(suspect)
+
+
+def test_an_adapter_released_without_a_parent_is_traced_merged_with_one(registry, public):
+    copy = registry.release(fine_tunes.adapter(), name="v1").issue("bob")
+    finding = registry.trace(fine_tunes.merged(public, copy, scale=2), parent=public)
+    assert names(finding.accused) == ["bob"]
+
+
+def test_an_adapter_of_rank_2_is_marked(registry, public):
+    release = registry.release(fine_tunes.adapter(rank=2), name="v1", parent=public, colluders=3)
+    leak = fine_tunes.merged(public, release.issue("bob"))
+    assert names(registry.trace(leak).accused) == ["bob"]
+
+
+def test_a_base_with_a_merged_copy_in_it_is_refused(registry, copies, public):
+    with pytest.raises(UnsupportedModel, match="carries the marks of v1"):
+        registry.release(fine_tunes.merged(public, copies["alice"]), name="v2")
+
+
+def test_the_judge_confirms_a_merged_adapter(registry, copies, public, tmp_path):
+    leak = dict(attacks.quantised(fine_tunes.merged(public, copies["bob"]), 4))
+    registry.evidence(registry.trace(leak).case, tmp_path / "evidence")
+    ruling = tracing.judge(tmp_path / "evidence", leak, head=registry.head())
+    assert names(ruling.accused) == ["bob"]
+    assert "parent" not in " ".join(ruling.not_checked)
+
+
+def test_what_cannot_be_released_as_an_adapter_is_refused_with_the_cause(registry, public):
+    adapter = fine_tunes.adapter()
+    untrained = {n: np.zeros_like(t) if "lora_B" in n else t for n, t in adapter.items()}
+    together = {f"base_model.model.{name}": t for name, t in public.items()} | adapter
+    narrower = {name: tensor[:128] for name, tensor in public.items()}
+    for model, parent, cause in (
+        (untrained, public, "train it first"),
+        (together, public, "adapter beside the weights"),
+        (adapter, narrower, "no tensor with the name and shape of .*layers.0.q_proj"),
+    ):
+        with pytest.raises(UnsupportedModel, match=cause):
+            registry.release(model, name="v1", parent=parent)
