@@ -67,11 +67,16 @@ def test_the_unmarked_adapter_names_nobody(registry, copies, public):
         assert registry.trace(dict(suspect)).verdict == "no-certified-evidence"
 
 
-def test_the_parent_and_its_other_fine_tunes_cost_nothing(registry, copies, public):
+def test_the_parent_and_its_other_fine_tunes_name_nobody(registry, copies, public):
     other = fine_tunes.adapter(seed=9)
-    for suspect in (public, other, fine_tunes.merged(public, other)):
-        with pytest.raises(UnsupportedModel, match="nothing was traced or charged"):
-            registry.trace(suspect)
+    for suspect in (public, fine_tunes.merged(public, other)):
+        finding = registry.trace(suspect)
+        assert (finding.verdict, finding.readings[0].coverage.notes) == (
+            "no-certified-evidence",
+            (),
+        )
+    with pytest.raises(UnsupportedModel, match="nothing was traced or charged"):
+        registry.trace(other)
 
 
 def test_an_adapter_released_without_a_parent_is_traced_merged_with_one(registry, public):

@@ -28,7 +28,7 @@ from tracing.models import describe
 from tracing.updates import match_updates
 from zkcred.arrays import Array, Model
 
-_LEAST_FIT = 0.3  # below it, the suspect is just the parent, or another fine-tune of it
+_CLEAR_FIT = 0.5  # below it, the suspect may be just the parent, or another fine-tune of it
 _LEAST_HELD = 1 / 8  # of the merged weights; a smaller suspect is not searched for them
 _ROUNDING = 1e-6  # a variance, in units of the mark's, that is mere rounding
 _FAINT = 1e-3  # a merged mark's amplitude, over the weights' RMS; it only floors their variance
@@ -41,13 +41,8 @@ class _Sighting:
     module: AdaptedModule
     times_right: Array
     times_left: Array
+    fit: float  # the share of the base's update that the suspect has
     notes: tuple[str, ...] = ()
-
-    @property
-    def fit(self) -> float:
-        """The share of the base's update that the suspect has."""
-        left, sizes, _ = self.module.directions
-        return max(0.0, 1 - float(np.sum((left.T @ self.times_right) ** 2) / np.sum(sizes**2)))
 
 
 def read_adapter(
@@ -84,11 +79,13 @@ def read_adapter(
                 fits[site_of[name].start] = site_of[name].size, sighting.fit
     read = sum(size for size, _ in fits.values())
     fit = sum(size * fit for size, fit in fits.values()) / max(read, 1)
-    notes = {note for each in sightings if each.fit > _LEAST_FIT for note in each.notes}
+    notes = {note for each in sightings if each.fit > _CLEAR_FIT for note in each.notes}
     coverage = Coverage("weights", read, sum(s.size for s in sites), fit, tuple(sorted(notes)))
-    return parts.readout(
-        coverage, None, fit > _LEAST_FIT, lambda: ([each[2]] for each in weighed_bands())
-    )
+
+    def residuals() -> Iterator[list[Weighed]]:
+        return ([weighed] for _, _, weighed in weighed_bands())
+
+    return parts.readout(coverage, None, related=True, residuals=residuals)
 
 
 def _in_adapters(modules: Sequence[AdaptedModule], suspect: Model) -> Iterator[_Sighting]:
@@ -96,9 +93,13 @@ def _in_adapters(modules: Sequence[AdaptedModule], suspect: Model) -> Iterator[_
     for module in modules:
         left, sizes, right = module.directions
         for update in found.get(module.pair.up, ()):
-            up, down = update.scaled(np.sum(sizes**2) / update.dot(module.update))
+            length = np.linalg.norm(sizes)
+            cosine = update.dot(module.update) / length
+            up, down = update.scaled(length / cosine)
             times_right, times_left = up @ (down @ right), down.T @ (up.T @ left)
-            yield _Sighting(module, times_right - left * sizes, times_left - right * sizes)
+            yield _Sighting(
+                module, times_right - left * sizes, times_left - right * sizes, cosine**2
+            )
 
 
 def _in_merged_model(
@@ -120,13 +121,14 @@ def _in_merged_model(
     weigher = Weigher(merged, aligned, matrices, key)
     for matrix in weigher.found_sites():
         target = targets[matrix.names[0]]
-        left, _, right = (each.astype(np.float32) for each in target.module.directions)
+        left, sizes, right = (each.astype(np.float32) for each in target.module.directions)
         if target.transposed:
             times_left, times_right = project(matrix, weigher.weigh_whole(matrix), right, left)
         else:
             times_right, times_left = project(matrix, weigher.weigh_whole(matrix), left, right)
+        fit = max(0.0, 1 - float(np.sum((left.T @ times_right) ** 2) / np.sum(sizes**2)))
         notes = (*aligned.notes, "merged into its parent")
-        yield _Sighting(target.module, times_right, times_left, notes)
+        yield _Sighting(target.module, times_right, times_left, fit, notes)
 
 
 def _as_site(name: str, tensor: Array) -> Site:
