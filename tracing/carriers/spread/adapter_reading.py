@@ -93,7 +93,7 @@ def _in_adapters(modules: Sequence[AdaptedModule], suspect: Model) -> Iterator[_
     for module in modules:
         left, sizes, right = module.directions
         for update in found.get(module.pair.up, ()):
-            length = np.linalg.norm(sizes)
+            length = float(np.linalg.norm(sizes))
             cosine = update.dot(module.update) / length
             up, down = update.scaled(length / cosine)
             times_right, times_left = up @ (down @ right), down.T @ (up.T @ left)
