@@ -12,7 +12,7 @@ import numpy as np
 from ml_adapters.bases import BaseDetector
 from tracing import Federation, Registry
 from tracing.extras import require
-from tracing.federation import Delivery
+from tracing.federation import Delivery, Reply
 from tracing.federation.tensors import widened
 from zkcred.arrays import Model, as_array
 from zkcred.errors import MalformedInput
@@ -43,6 +43,12 @@ class _Run:
     bases: BaseDetector = field(default_factory=BaseDetector)
     refusal: str | None = None  # why a reply was last refused
     accepted: bool = False  # whether any reply was
+    restored_round: int = 0  # the last round of which the controller got a reply without its mark
+
+    @property
+    def restored(self) -> bool:
+        """Whether the next model comes from such replies, and need not be searched for marks."""
+        return self.restored_round == self.federation.round
 
     def require_training(self) -> None:
         if self.refusal and not self.accepted:
@@ -72,8 +78,14 @@ class MarkFilter(Filter):  # type: ignore[misc]
         exclude: Sequence[str] = (),
         trained_on: Sequence[str] = (),
         unmarked: Sequence[str] = (),
+        certify_rounds: bool = False,
     ) -> None:
         super().__init__()
+        if certify_rounds:
+            raise MalformedInput(
+                "NVFlare's controller aggregates outside any filter, so nothing here can clip the "
+                "replies and add the noise; certify rounds with tracing.Federation or in Flower"
+            )
         # The job API writes a component's arguments from attributes of the same names.
         self.registry, self._name, self.final = registry, name, final
         self.colluders, self.exclude, self.trained_on = colluders, exclude, trained_on
@@ -134,10 +146,10 @@ class MarkFilter(Filter):  # type: ignore[misc]
             return outgoing
         if self.final:
             run.require_training()
-            federation.advance(dxo.data)
+            federation.advance(dxo.data, restored=run.restored)
             copy = federation.finish().issue(site)
         else:
-            copy, delivery = federation.relay(site, dxo.data)
+            copy, delivery = federation.relay(site, dxo.data, restored=run.restored)
             run.latest[site, task.task.name] = task.id, delivery
         # All sites share the task's payload, so nothing in it is changed.
         marked = DXO(DataKind.WEIGHTS, _like(dxo.data, copy), dict(dxo.meta))
@@ -163,10 +175,14 @@ class MarkFilter(Filter):  # type: ignore[misc]
 
 
 class UnmarkFilter(DXOFilter):  # type: ignore[misc]
-    """Take the site's mark out of returned weights. A WEIGHT_DIFF is already free of it."""
+    """Take the site's mark out of returned weights. A WEIGHT_DIFF is already free of it.
 
-    def __init__(self) -> None:
+    With `quantised`, sites may round their weights so far that the mark is gone.
+    """
+
+    def __init__(self, quantised: bool = False) -> None:
         super().__init__([DataKind.WEIGHTS, DataKind.WEIGHT_DIFF], None)
+        self.quantised = quantised
 
     def process_dxo(self, dxo: DXO, shareable: Shareable, fl_ctx: FLContext) -> DXO | None:
         run: _Run | None = fl_ctx.get_prop(_RUN)
@@ -182,12 +198,14 @@ class UnmarkFilter(DXOFilter):  # type: ignore[misc]
         try:
             run.federation.admit(delivery.client)
             if dxo.data_kind == DataKind.WEIGHTS:
-                weights = _like(dxo.data, delivery.restore(dxo.data))
-                restored = DXO(DataKind.WEIGHTS, weights, dxo.meta)
+                weights = delivery.restore(Reply(dxo.data, quantised=self.quantised))
+                restored = DXO(DataKind.WEIGHTS, _like(dxo.data, weights), dxo.meta)
+            else:  # refuses whole weights under the wrong kind, whose mark would enter the base
+                delivery.subtract_copy(Reply(dxo.data, difference=True))
         except MalformedInput as error:
             run.refusal = str(error)
             raise
-        run.accepted = True
+        run.accepted, run.restored_round = True, delivery.round.number
         return restored
 
 

@@ -1,5 +1,6 @@
 """What certified rounds cost in accuracy and time, and which leaks of a round they certify."""
 
+import math
 from collections.abc import Iterator, Mapping
 from functools import partial
 from statistics import fmean
@@ -7,15 +8,40 @@ from statistics import fmean
 from benchmarks.harness import Cell, Experiment, Row, Settings, Table, main, paired_interval
 from benchmarks.harness.measures import grouped
 from benchmarks.support.data import Dataset
-from benchmarks.support.federated import Schedule, Server, federate, load, shards, state_of
+from benchmarks.support.federated import Schedule, Server, average, federate, load, shards, state_of
 from benchmarks.support.marked_runs import SKEW, MarkedServer, dataset, name_of, scratch_registry
 from benchmarks.support.networks import accuracy, build
 from tracing import Registry, attacks
+from tracing.federation import update_of
 from zkcred.arrays import Model
 
 NETWORK = "tiny"
 SCHEDULE = Schedule(rounds=20, epochs=1, batch=32, rate=0.02)
-SAMPLES = {"fashion": 12_000, "simulated": 8_000}
+SAMPLES = {"fashion": 10_000, "simulated": 6_000}
+
+
+class NoiseMeter(MarkedServer):
+    """Notes how far each round's step strays from the plain mean, in units of one update."""
+
+    def __init__(self, registry: Registry, state: Model, clients: int) -> None:
+        super().__init__(registry, state, clients, watched=3, certify_rounds=True)
+        self._out: dict[int, Model] = {}
+        self.strays: list[float] = []
+
+    def send(self, round_: int, client: int) -> Model:
+        self._out[client] = super().send(round_, client)
+        return self._out[client]
+
+    def fold(self, round_: int, replies: Mapping[int, Model], sizes: Mapping[int, int]) -> None:
+        before = self.federation.base
+        super().fold(round_, replies, sizes)
+        updates = {client: update_of(replies[client], self._out[client]) for client in replies}
+        stray = update_of(update_of(self.federation.base, before), average(updates, sizes))
+        self.strays.append(_norm(stray) / fmean(map(_norm, updates.values())))
+
+
+def _norm(model: Model) -> float:
+    return math.sqrt(sum(float((tensor**2).sum()) for tensor in model.values()))
 
 
 def measure(name: str, clients: int, seed: int, settings: Settings) -> Iterator[Row]:
@@ -26,7 +52,7 @@ def measure(name: str, clients: int, seed: int, settings: Settings) -> Iterator[
     schedule = settings.pick(Schedule(rounds=3, epochs=0.2), SCHEDULE)
     with scratch_registry() as registry:
         plain = Server(state_of(model))
-        marked = MarkedServer(registry, state_of(model), clients, watched=3, certify_rounds=True)
+        marked = NoiseMeter(registry, state_of(model), clients)
         for _ in federate(model, parts, plain, schedule, seed=seed, device=settings.device):
             pass
         for _ in federate(model, parts, marked, schedule, seed=seed, device=settings.device):
@@ -35,7 +61,7 @@ def measure(name: str, clients: int, seed: int, settings: Settings) -> Iterator[
             accuracy(load(model, state), data.test, settings.device)
             for state in (plain.state, marked.federation.base)
         )
-        yield run | {"unmarked": unmarked, "base": base}
+        yield run | {"unmarked": unmarked, "base": base, "stray": fmean(marked.strays)}
         for round_ in range(schedule.rounds) if clients <= 10 else (0, schedule.rounds - 1):
             for row in _leaks(registry, marked, round_):
                 yield run | row
@@ -75,6 +101,7 @@ def accuracies(rows: list[Row]) -> Iterator[Row]:
             "seeds": len(runs),
             "unmarked": fmean(unmarked),
             "certified rounds, less unmarked": str(paired_interval(base, unmarked)),
+            "noise, in updates": fmean(run["stray"] for run in runs),
         }
 
 
@@ -92,7 +119,7 @@ def verdicts(rows: list[Row]) -> Iterator[Row]:
 
 def cells(settings: Settings) -> Mapping[str, Cell]:
     runs = [(name, 10, seed) for seed in range(settings.pick(1, 5)) for name in SAMPLES]
-    runs += [("fashion", 100, seed) for seed in range(settings.pick(0, 3))]
+    runs += [("fashion", 100, seed) for seed in range(settings.pick(0, 2))]
     return {
         f"{name} clients={clients} seed={seed}": partial(measure, name, clients, seed, settings)
         for name, clients, seed in runs

@@ -20,26 +20,30 @@ from benchmarks.support.marked_runs import (
     scratch_registry,
 )
 from benchmarks.support.networks import build
-from zkcred.arrays import Model
+from zkcred.arrays import Array, Model
 
 
 class Timed(Server):
-    """Another server, and the seconds that it took in each round, fsync included."""
+    """Another server, and its seconds in each round: by the clock, with fsync, and of CPU time."""
 
     def __init__(self, server: Server) -> None:
         self._server = server
-        self.seconds = np.zeros(SCHEDULE.rounds)
+        self.seconds = np.zeros((SCHEDULE.rounds, 2))
 
     def send(self, round_: int, client: int) -> Model:
-        start = time.perf_counter()
+        start = _clocks()
         copy = self._server.send(round_, client)
-        self.seconds[round_] += time.perf_counter() - start
+        self.seconds[round_] += _clocks() - start
         return copy
 
     def fold(self, round_: int, replies: Mapping[int, Model], sizes: Mapping[int, int]) -> None:
-        start = time.perf_counter()
+        start = _clocks()
         self._server.fold(round_, replies, sizes)
-        self.seconds[round_] += time.perf_counter() - start
+        self.seconds[round_] += _clocks() - start
+
+
+def _clocks() -> Array:
+    return np.array([time.perf_counter(), time.process_time()])
 
 
 def overhead(settings: Settings, rounds: int = 4) -> Iterator[Row]:
@@ -47,21 +51,27 @@ def overhead(settings: Settings, rounds: int = 4) -> Iterator[Row]:
     data = dataset("fashion", settings)
     model = build(NETWORKS["fashion"], data.shape, data.classes)
     parts, schedule = shards(data.train, CLIENTS, SKEW), replace(SCHEDULE, rounds=rounds)
-    with scratch_registry() as registry:
-        plain = Timed(Server(state_of(model)))
-        marked = Timed(MarkedServer(registry, state_of(model), CLIENTS))
+    with scratch_registry() as registry, scratch_registry() as other:
+        servers = {
+            "plain": Timed(Server(state_of(model))),
+            "marked": Timed(MarkedServer(registry, state_of(model), CLIENTS)),
+            "certified": Timed(MarkedServer(other, state_of(model), CLIENTS, certify_rounds=True)),
+        }
         runs = {
             name: partial(next, federate(model, parts, server, schedule, device=settings.device))
-            for name, server in (("plain", plain), ("marked", marked))
+            for name, server in servers.items()
         }
-        round_s = time_calls(runs, repeats=rounds - 1)["plain"].wall_median
-    plain_s, marked_s = (median(server.seconds[1:rounds]) for server in (plain, marked))
-    yield {
-        "unmarked round, s": round_s,
-        "its server, ms": 1e3 * plain_s,
-        "marking server, ms": 1e3 * marked_s,
-        "added, %": 100 * (marked_s - plain_s) / round_s,
-    }
+        plain = time_calls(runs, repeats=rounds - 1)["plain"]
+    taken = {name: np.median(server.seconds[1:rounds], axis=0) for name, server in servers.items()}
+    for name in ("marked", "certified"):
+        wall, cpu = (taken[name] - taken["plain"]).tolist()
+        yield {
+            "rounds are": name,
+            "unmarked round, CPU s": plain.cpu_median,
+            "added, CPU ms": 1e3 * cpu,
+            "added, %": 100 * cpu / plain.cpu_median,
+            "by the clock, %": 100 * wall / plain.wall_median,
+        }
 
 
 def long_run(network: str, rounds: int) -> Iterator[Row]:

@@ -10,6 +10,7 @@ from benchmarks.harness import Settings
 from benchmarks.support import data
 from benchmarks.support.federated import Schedule, Server, average
 from tracing import attacks
+from tracing.budget import DEFAULT_TOTAL, BudgetLike
 from zkcred.arrays import Array, Model
 
 CLIENTS = 10
@@ -88,6 +89,6 @@ def dataset(name: str, settings: Settings) -> data.Dataset:
 
 
 @contextmanager
-def scratch_registry() -> Iterator[tracing.Registry]:
+def scratch_registry(total_budget: BudgetLike = DEFAULT_TOTAL) -> Iterator[tracing.Registry]:
     with TemporaryDirectory() as folder:
-        yield tracing.Registry.create(Path(folder, "registry"))
+        yield tracing.Registry.create(Path(folder, "registry"), total_budget=total_budget)

@@ -37,6 +37,7 @@ import zkcred
 from ml_adapters.nvflare import MarkFilter, UnmarkFilter
 from tests.ml_adapters.traffic import tensors_in
 from tests.registries import names, seeded_registry, small_model
+from tracing import attacks
 from zkcred.errors import MalformedInput
 
 SITES = ["site-1", "site-2", "site-3"]
@@ -168,6 +169,24 @@ def test_fedavg_sends_each_site_its_own_copy_and_aggregates_no_mark(registry, ki
     for name, array in small_model().items():
         expected = array + 2 * np.mean([step(site)[name] for site in SITES], axis=0)
         np.testing.assert_allclose(final[name], expected, atol=1e-6)
+
+
+def test_whole_weights_are_refused_as_a_difference_and_rounded_ones_can_be_allowed(registry):
+    controller = Script(("train", small_model()))
+    with serving(registry, controller) as server:
+        server.runner.config.task_result_filters["train/in"] = [UnmarkFilter(quantised=True)]
+        tasks = {site: server.task(site) for site in SITES}
+        first, second, _ = (from_shareable(task).data for task in tasks.values())
+        server.submit("site-1", tasks["site-1"], first, DataKind.WEIGHT_DIFF)
+        server.submit("site-2", tasks["site-2"], dict(attacks.quantised(second, 3)))
+        server.submit("site-3", tasks["site-3"], step("site-3"), DataKind.WEIGHT_DIFF)
+    used = [result for result in controller.results if result.params]
+    assert sorted(result.meta["client_name"] for result in used) == ["site-2", "site-3"]
+
+
+def test_certified_rounds_are_refused_since_the_controller_aggregates(registry):
+    with pytest.raises(MalformedInput, match="aggregates outside any filter"):
+        MarkFilter(str(registry.path), certify_rounds=True)
 
 
 def test_a_site_that_claims_anothers_name_still_gets_its_own_copy(registry):

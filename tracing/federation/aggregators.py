@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
 import msgspec
@@ -89,6 +89,14 @@ def weighted_mean(updates: Updates) -> dict[str, Array]:
             else:
                 sums[name] = weight * change
     return {name: total / totals[name] for name, total in sums.items()}
+
+
+def counted_weights(
+    clients: Iterable[str], weights: Mapping[str, float] | None, revoked: Callable[[str], bool]
+) -> dict[str, float]:
+    """The weight of each client whose reply is folded in."""
+    shares = {client: weight_of(client, weights) for client in clients}
+    return {client: share for client, share in shares.items() if not revoked(client) and share}
 
 
 def weight_of(client: str, weights: Mapping[str, float] | None) -> float:

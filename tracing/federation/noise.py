@@ -17,7 +17,7 @@ from tracing.federation.tensors import widened
 from tracing.models import is_float
 from zkcred.arrays import Array, Model
 
-_CLIP_AT = 1.25  # times the median norm
+_CLIP_AT = 2  # times the median norm
 _STATISTICS_SHARE = 0.1  # of the squared leakage
 _STATISTICS_CHANGE = 0.25  # the root mean square that a fixed norm allows them, in their own units
 _ROUNDING = 1.001  # covers float32's errors in clipping and averaging

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from tracing.carriers.rounds.carrier import Round, RoundsCarrier
-from tracing.federation.aggregators import Aggregator, FedAvg, Median, Updates, weight_of
+from tracing.federation.aggregators import Aggregator, FedAvg, Median, Updates, counted_weights
 from tracing.federation.delivery import Delivery
 from tracing.federation.lifecycle import final_capacity, find_release, require_latest, rounds_name
 from tracing.federation.noise import NoisyMean
@@ -58,6 +58,7 @@ class Federation:
         capacity: int | None = None,
         exclude: str | Iterable[str] = (),
         trained_on: str | Iterable[str] = (),
+        parent: ModelLike | None = None,
     ) -> "Federation":
         """Start from `state`, by default with FedAvg.
 
@@ -78,6 +79,7 @@ class Federation:
             capacity=capacity,
             exclude=[exclude] if isinstance(exclude, str) else list(exclude),
             trained_on=trained_on,
+            parent=parent,
         )
         return cls(registry, clean_name(name), release)
 
@@ -157,18 +159,19 @@ class Federation:
         """
         with self._lock:
             self._require_running()
-            shares = {client: weight_of(client, weights) for client in returned}
-            clients = [c for c in returned if not self.registry.recipient(c).revoked and shares[c]]
-            if not clients:
+            shares = counted_weights(
+                returned, weights, lambda c: self.registry.recipient(c).revoked
+            )
+            if not shares:
                 return []
             updates: Updates = (
-                (self._update(client, as_reply(returned[client])), shares[client])
-                for client in clients
+                (self._update(client, as_reply(returned[client])), share)
+                for client, share in shares.items()
             )
             if noise := self._noise():
                 updates = [(noise.of_updates(updates), 1)]
             self._step(updates)
-            return clients
+            return list(shares)
 
     def fold_sum(self, total: ModelLike, weights: Mapping[str, float]) -> None:
         """Fold a secure sum: that of weight * `update_of(trained, copy)` over the clients.
@@ -264,6 +267,7 @@ class Federation:
                     exclude=self._settings["exclude"],
                     trained_on=self._release.terms.trained_on,
                     layout=self._release.layout,
+                    parent=self._release.run_log.parent(),
                 )
             return self._final
 
@@ -308,7 +312,8 @@ class Federation:
 
     def _begin(self, base: Model, moments: Model) -> None:
         following = self._carrier.round(self.round + 1, base)  # may refuse the base too
-        recent = following.number if self.certified_rounds else self._terms.stale_rounds
+        keep_all = self.certified_rounds or self._carrier.marks_adapter
+        recent = following.number if keep_all else self._terms.stale_rounds
         self._carrier.folder.append(following.number, base, moments, recent=recent)
         self._enter(following)
 

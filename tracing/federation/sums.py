@@ -11,8 +11,6 @@ from tracing.federation.tensors import checked, widened
 from zkcred.arrays import Array, Model, ModelLike
 from zkcred.errors import MalformedInput
 
-_MOST_GROWTH = 1 / 2  # along the base; a mean of whole models gives 1
-
 
 def mean_of_sum(
     total: ModelLike, weights: Mapping[str, float], base: Model, noise: NoisyMean | None
@@ -30,7 +28,7 @@ def mean_of_sum(
         name: np.asarray(np.where(np.isfinite(tensor), tensor, 0) / sum(shares))
         for name, tensor in checked(total, base, "the sum")
     }
-    require_update(mean, base)
+    require_update(mean, base, min(filter(None, shares)) / sum(shares))
     if noise is None:
         return mean
     # This also refuses a sum that a peer pushed over the modulus, which would amplify the others.
@@ -42,12 +40,14 @@ def mean_of_sum(
     return noise.of_mean(mean, max(shares) / sum(shares))
 
 
-def require_update(mean: Model, base: Model) -> None:
-    """Refuse a mean of whole models, which holds every client's mark."""
+def require_update(mean: Model, base: Model, least_share: float = 1) -> None:
+    """Refuse a mean with a whole model in it, which lies along the base as no update does."""
     matrices = {name: widened(base[name]) for name in mean if is_matrix(base[name])}
     along = sum(float(np.vdot(matrix, mean[name])) for name, matrix in matrices.items())
-    if along > _MOST_GROWTH * sum(float(np.vdot(each, each)) for each in matrices.values()):
+    size = sum(float(np.vdot(matrix, matrix)) for matrix in matrices.values())
+    length = sum(float(np.vdot(mean[name], mean[name])) for name in matrices)
+    if along > least_share * size / 2 and along**2 > size * length / 2:
         raise MalformedInput(
-            "the sum is one of whole models, so every client's mark would enter the base; "
+            "the sum holds whole models, whose marks would enter the base; "
             "have each client send update_of(trained, copy)"
         )

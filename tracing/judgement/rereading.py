@@ -49,12 +49,14 @@ class Rereader:
             return CarrierReadout(release, kind, self._read_answers(release, reading))
         if self.suspect is None:
             return None
+        parent = open_parent(self.evidence, self.log, release, reading, self.moment)
         if kind == "rounds":
             from tracing.judgement.rounds import read_rounds
 
-            readout = read_rounds(self.evidence, release, self.suspect)
-            return None if readout is None else CarrierReadout(release, kind, readout)
-        parent = open_parent(self.evidence, self.log, release, reading, self.moment)
+            readout = read_rounds(self.evidence, release, self.suspect, parent)
+            return (
+                None if readout is None else CarrierReadout(release, kind, readout, parent=parent)
+            )
         return read_weights(release, kind, self.suspect, parent)
 
     def _read_answers(self, release: KeyedRelease, reading: Reading) -> Readout:

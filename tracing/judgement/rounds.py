@@ -4,7 +4,7 @@ from fractions import Fraction
 from typing import TYPE_CHECKING
 
 from tracing import records
-from tracing.carriers.interface import Readout
+from tracing.carriers.interface import Parent, Readout
 from tracing.carriers.rounds.carrier import RoundsCarrier
 from tracing.judgement import checker
 from tracing.judgement.witnessed_log import require
@@ -21,12 +21,14 @@ if TYPE_CHECKING:
 _MOST_ROUNDS = 1_000_000  # reading makes one pass for each
 
 
-def read_rounds(evidence: Evidence, release: KeyedRelease, suspect: Model) -> Readout | None:
+def read_rounds(
+    evidence: Evidence, release: KeyedRelease, suspect: Model, parent: Parent | None
+) -> Readout | None:
     """Read the rows' marks, for a lead."""
     digests = {**_run(evidence, release).bases, 1: release.terms.base}
     require(min(digests) == 1 and max(digests) <= _MOST_ROUNDS, "a base has no round's number")
     bases = {number: evidence.model(digests[number]) for number in sorted(digests)}
-    return _carrier(release).read_against(bases, suspect)
+    return _carrier(release).read_against(bases, suspect, parent)
 
 
 def pattern_bound(

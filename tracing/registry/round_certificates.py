@@ -93,7 +93,7 @@ def open_run(
     carrier = release.carrier("rounds")
     assert isinstance(carrier, RoundsCarrier)
     if not finding.accused:
-        kept = carrier.folder.bases()
+        kept = carrier.bases_to_read()
         digests = {number: digest(base).hex() for number, base in kept.items()}
         return OpenedRun(digests, {}), {digests[number]: kept[number] for number in kept}
     digests, patterns, models = {}, {}, {}

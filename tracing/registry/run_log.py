@@ -1,9 +1,10 @@
-"""What the log holds of a run with certified rounds: each round's base, and each pattern."""
+"""What the log holds of a run: its parent and, of certified rounds, the bases and patterns."""
 
 from tracing import records
 from tracing.derivation import derive
 from tracing.registry.log import Log, Recipient
 from tracing.registry.store import Store
+from zkcred.arrays import Model
 from zkcred.errors import MalformedInput
 
 
@@ -30,6 +31,10 @@ class RunLog:
                     f"the log has {name} in round {max(bases)}, but that round's base is missing "
                     "or has changed; restore the registry from a backup"
                 )
+
+    def parent(self) -> Model | None:
+        """The public model that the run was started with, for its final release."""
+        return self._store.model(self._release.parent) if self._release.parent else None
 
     def pattern_key(self, slot: int, number: int, base: str) -> bytes:
         """It derives from the release's key, so no key that evidence opens gives it away."""

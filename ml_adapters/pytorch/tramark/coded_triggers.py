@@ -1,10 +1,12 @@
 """Our triggers for TraMark: their labels spell a client's row, so that a finding is certified."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 import torch
+from blake3 import blake3
 from torch import Tensor, nn
 
 from ml_adapters.pytorch.carriers.trigger import trigger_plan
@@ -17,8 +19,10 @@ from ml_adapters.pytorch.tramark.class_triggers import MOST_STEPS, are_learnt
 from tracing import Registry, Release
 from tracing.carriers import trigger
 from tracing.carriers.interface import Embedding, Observed, Row
+from tracing.federation.lifecycle import final_capacity, find_release, rounds_name
 from tracing.planner import plan_scheme
 from tracing.registry.names import clean_name, name_key
+from tracing.registry.store import RUNS
 from zkcred.arrays import Array, Model, as_array
 from zkcred.errors import MalformedInput
 
@@ -51,11 +55,20 @@ class CodedTriggers:
         self.registry, self._name, self._inputs = registry, name, inputs
         self._capacity, self._colluders = registry.choose_capacity(capacity), colluders
         self._scheme = plan_scheme(self._capacity, colluders)
-        self._rounds: Release | None = None
+        self._rounds = find_release(registry, rounds_name(name))
         self._max_cost = max_cost
-        taken = {name_key(each.name) for each in registry.releases()}
-        if taken & {name_key(clean_name(each)) for each in (name, f"{name}-rounds")}:
+        if find_release(registry, name) or (self._rounds and self._rounds.kinds != ["trigger"]):
             raise MalformedInput(f"the name {name!r} is taken in this registry; choose another")
+
+    @property
+    def folder(self) -> Path:
+        """Where the run is kept. It begins before its releases, so its name alone tells where."""
+        label = f"tramark {name_key(clean_name(self._name))}"
+        return self.registry.path / RUNS / blake3(label.encode()).hexdigest()
+
+    @property
+    def first_marked_base(self) -> Model | None:
+        return self._rounds.base if self._rounds else None
 
     def check(self, bench: Workbench) -> None:
         self._inputs = prepare(bench, self._inputs, None)[1].inputs
@@ -112,7 +125,7 @@ class CodedTriggers:
             max_cost=self._max_cost,
             carriers=("spread", "trigger"),
             colluders=self._colluders,
-            capacity=max(self._capacity, len(self.registry.recipients())),
+            capacity=final_capacity(self.registry, self._capacity),
             device=device,
         )
 
@@ -120,7 +133,7 @@ class CodedTriggers:
         plan = trigger_plan(bench, self._inputs, self._scheme, candidates=_CANDIDATES)
         return self.registry.release(
             base,
-            name=f"{self._name}-rounds",
+            name=rounds_name(self._name),
             capacity=self._capacity,
             plans=[plan],
             leads_only=True,

@@ -6,6 +6,7 @@ everything else, and trains each client's triggers into that client's region alo
 
 import copy
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 import numpy as np
 from torch import Tensor, nn
@@ -14,10 +15,13 @@ from ml_adapters.pytorch.releases import ModuleRelease
 from ml_adapters.pytorch.training import Device, Workbench, as_tensor, workbench
 from ml_adapters.pytorch.tramark.class_triggers import ClassTriggers
 from ml_adapters.pytorch.tramark.coded_triggers import CodedTriggers
-from tracing.federation.aggregators import weight_of, weighted_mean
+from tracing.carriers.rounds.run_folder import RunFolder
+from tracing.federation.aggregators import counted_weights, weighted_mean
+from tracing.federation.lifecycle import require_latest
 from tracing.federation.tensors import cast_like, conformed, widened
 from zkcred.arrays import Array, Model, ModelLike, as_model
 from zkcred.errors import MalformedInput, UnsupportedModel
+from zkcred.outputs import PathLike
 
 
 class TraMark:
@@ -25,6 +29,9 @@ class TraMark:
 
     The first `warm_up` rounds go out unmarked. `region` is the share of each trainable tensor
     that holds the marks; by default, what the kind of triggers needs.
+
+    Each round is stored as a federation's is: with coded triggers in their registry, and otherwise
+    in `folder`, if that is given. With `resume`, a run that was begun goes on from there.
     """
 
     def __init__(
@@ -35,6 +42,8 @@ class TraMark:
         warm_up: int,
         region: float | None = None,
         device: Device = None,
+        folder: PathLike | None = None,
+        resume: bool = False,
     ) -> None:
         share = triggers.region if region is None else region
         if warm_up < 0 or not 0 < share <= 1:
@@ -56,13 +65,27 @@ class TraMark:
         self._own: dict[str, dict[str, Array]] = {}  # each client's weights in the region
         self._sent: set[str] = set()
         self._final: ModuleRelease | None = None
-        self._end_warm_up()
+        self._resumed_in = 0  # that round's copies may have been sent before the restart
+        self._folder: RunFolder | None = None
+        if isinstance(triggers, CodedTriggers):
+            if folder is not None:
+                raise MalformedInput(
+                    "coded triggers keep their run in the registry; give no folder"
+                )
+            folder = triggers.folder
+        if folder is not None:
+            self._folder = RunFolder(Path(folder), self.base)
+            self._load(self._folder, resume)
+        elif resume:
+            raise MalformedInput("a run with class triggers can resume only from its folder=")
+        self.region = self.region or self._region_of(self.round, self.base)
 
     def dispatch(self, client: str) -> dict[str, Array]:
         """The model to send to `client`, which is the same all through a round."""
         client = self._triggers.admit(client)
         if self._final:
             return dict(as_model(self._final.issue(client)))
+        self._require_latest()
         if self.region and client not in self._sent:
             held = self._model_of(client)
             with workbench(self._module, held, device=self._device, seed=self.round) as bench:
@@ -81,15 +104,16 @@ class TraMark:
         """
         if self.finished:
             raise MalformedInput("this run is finished; to train on, start another")
-        shares = {client: weight_of(client, weights) for client in returned}
-        clients = [c for c in returned if shares[c] and not self._triggers.revoked(c)]
-        if not clients:
+        self._require_latest()
+        shares = counted_weights(returned, weights, self._triggers.revoked)
+        if not shares:
             return []
         own = {}
 
         def replies() -> Iterator[tuple[Model, float]]:
-            for client in clients:
-                if (name := self._triggers.admit(client)) not in self._sent:
+            for client in shares:
+                name = self._triggers.admit(client)
+                if name not in self._sent and self.round != self._resumed_in:
                     raise MalformedInput(f"{name!r} was sent no model in this round; leave it out")
                 reply = conformed(returned[client], self.base)
                 own[name] = self._in_region(reply)
@@ -101,12 +125,13 @@ class TraMark:
             base[name].flat[self.region[name]] = values
         if isinstance(self._triggers, CodedTriggers):
             self._triggers.registry.require_unmarked(base, remember=False)
-        self.base, self.round = base, self.round + 1
-        if self.region:
-            self._own |= own
+        own = self._own | own if self.region else {}
+        region = self.region or self._region_of(self.round + 1, base)
+        if self._folder:
+            self._folder.append(self.round + 1, base, _packed(region, own))
+        self.base, self.round, self.region, self._own = base, self.round + 1, region, own
         self._sent.clear()
-        self._end_warm_up()
-        return clients
+        return list(shares)
 
     def finish(self) -> ModuleRelease | None:
         """End the training, after which `dispatch` gives the final copies.
@@ -133,11 +158,28 @@ class TraMark:
             triggers.settle(self.base, teacher, bench, self._masked(bench))
             return bench.state()
 
-    def _end_warm_up(self) -> None:
-        if self.round == self._warm_up + 1:
-            for name, count in self._counts.items():
-                sizes = np.abs(self.base[name].astype(np.float32)).ravel()
-                self.region[name] = np.sort(np.argpartition(sizes, count - 1)[:count])
+    def _load(self, folder: RunFolder, resume: bool) -> None:
+        number, triggers = folder.rounds()[-1], self._triggers
+        first = triggers.first_marked_base if isinstance(triggers, CodedTriggers) else None
+        stored = folder.base(number) if number > 1 else first
+        if stored is None:
+            return
+        if not resume:
+            raise MalformedInput("this run was begun before; pass resume=True, or start another")
+        self.base, self.round, self._resumed_in = conformed(stored, self.base), number, number
+        self.region, self._own = _unpacked(folder.moments(number))
+
+    def _require_latest(self) -> None:
+        if self._folder:
+            require_latest(self._folder, "this run", self.round)
+
+    def _region_of(self, number: int, base: Model) -> dict[str, Array]:
+        """The smallest weights of a round's base, or none if the warm-up is not over by then."""
+        region = {}
+        for name, count in self._counts.items() if number > self._warm_up else ():
+            sizes = np.abs(base[name].astype(np.float32)).ravel()
+            region[name] = np.sort(np.argpartition(sizes, count - 1)[:count])
+        return region
 
     def _model_of(self, client: str) -> dict[str, Array]:
         model = {name: value.copy() for name, value in self.base.items()}
@@ -156,3 +198,21 @@ class TraMark:
             mask.flat[self.region[name]] = 1
             tensor.register_hook(bench.tensor(mask).mul)
         return list(tensors.values())
+
+
+def _packed(region: Model, own: Mapping[str, Model]) -> dict[str, Array]:
+    """The region and the clients' weights in it as one model, named as spec/federation.md says."""
+    packed = {f"region.{name}": places.astype(np.int64) for name, places in region.items()}
+    for client, weights in own.items():
+        packed |= {f"{client.encode().hex()}.{name}": values for name, values in weights.items()}
+    return packed
+
+
+def _unpacked(packed: Model) -> tuple[dict[str, Array], dict[str, dict[str, Array]]]:
+    region: dict[str, Array] = {}
+    own: dict[str, dict[str, Array]] = {}
+    for key, values in packed.items():
+        owner, _, name = key.partition(".")
+        part = region if owner == "region" else own.setdefault(bytes.fromhex(owner).decode(), {})
+        part[name] = np.array(values)
+    return region, own

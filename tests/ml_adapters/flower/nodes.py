@@ -24,6 +24,7 @@ class Node:
     id: int
     models: list = field(default_factory=list)  # (message type, arrays) of all that reached it
     traffic: list = field(default_factory=list)  # every message, as bytes on the wire
+    state: RecordDict = field(default_factory=RecordDict)
 
 
 class Lab(Grid):
@@ -76,8 +77,6 @@ class Lab(Grid):
         for record in message.content.array_records.values():
             node.models.append((message.metadata.message_type, dict(to_model(record))))
         try:
-            return node.app(
-                message, Context(self.run.run_id, node.id, node.config, RecordDict(), {})
-            )
+            return node.app(message, Context(self.run.run_id, node.id, node.config, node.state, {}))
         except Exception as error:
             return Message(Error(2, str(error)), reply_to=message)

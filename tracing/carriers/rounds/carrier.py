@@ -1,6 +1,6 @@
 """The rounds carrier as the registry sees it, and one round as a federation sees it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from itertools import accumulate
@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from tracing.alignment import Alignment, align
-from tracing.carriers.interface import Carrier, Context, Embedding, Fitted, Readout, Row
+from tracing.carriers.interface import Carrier, Context, Embedding, Fitted, Parent, Readout, Row
 from tracing.carriers.rounds.patterns import PatternScore, PatternScorer, with_pattern
 from tracing.carriers.rounds.pilots import (
     PILOTS,
@@ -22,13 +22,15 @@ from tracing.carriers.rounds.pilots import (
 )
 from tracing.carriers.rounds.reference import likeness, reference
 from tracing.carriers.rounds.run_folder import RunFolder
+from tracing.carriers.spread.adapter_reading import read_adapter
 from tracing.carriers.spread.marking import mark
 from tracing.carriers.spread.pattern import SignEstimator
 from tracing.carriers.spread.reading import read_into
-from tracing.carriers.spread.sites import Site
-from tracing.carriers.spread.survey import survey
+from tracing.carriers.spread.sites import AdapterSettings, Site
+from tracing.carriers.spread.survey import survey, survey_factors
 from tracing.derivation import derive
 from tracing.models import describe
+from tracing.updates import factor_pairs, is_adapter
 from zkcred.arrays import Model
 from zkcred.errors import MalformedInput
 from zkcred.model_digest import digest
@@ -43,8 +45,17 @@ _MOST_TRIED = 8  # rounds whose patterns are scored for one suspect
 
 def fit(base: Model, key: bytes, length: int, *, settings: Mapping[str, Any]) -> Fitted:
     """Refuse a base that cannot carry the mark. spec/federation.md lists the `settings`."""
-    survey(base, length + PILOTS, settings["exclude"])
+    survey_base(base, length + PILOTS, settings["exclude"])
     return Fitted({"version": RoundsCarrier.version, **settings})
+
+
+def survey_base(base: Model, length: int, exclude: Iterable[str]) -> list[Site]:
+    """The sites of a model, or of a LoRA adapter's factors once they are no longer zero."""
+    specs = describe(base)
+    if not is_adapter(specs):
+        return survey(base, length, exclude)
+    factors = {name for pair in factor_pairs(specs) for name in (pair.up, pair.down)}
+    return survey_factors(base, length, exclude, factors, None)
 
 
 @dataclass(frozen=True)
@@ -90,6 +101,7 @@ class RoundsCarrier(Carrier):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
+        self.marks_adapter = is_adapter(describe(context.base))
         # A tensor's place in the keystream never changes, whichever others a round marks.
         sizes = {name: spec.size for name, spec in sorted(describe(context.base).items())}
         self._starts = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
@@ -106,7 +118,7 @@ class RoundsCarrier(Carrier):
         strength = np.float32(settings.get("strength", 1))
         placed = [
             replace(site, start=self._starts[site.names[0]], rows=site.rows * strength)
-            for site in survey(base, self.context.length + PILOTS, settings["exclude"])
+            for site in survey_base(base, self.context.length + PILOTS, settings["exclude"])
         ]
         return Round(number, base, placed, self._key(number))
 
@@ -121,10 +133,49 @@ class RoundsCarrier(Carrier):
         return self.current().mark(row)
 
     def read(self, suspect: Model) -> Readout | None:
-        return self.read_against(self.folder.bases(), suspect)
+        return self.read_against(self.bases_to_read(), suspect)
 
-    def read_against(self, bases: Mapping[int, Model], suspect: Model) -> Readout | None:
-        """`bases` are those of a few rounds, in order, and the last is the latest round's."""
+    def study_parent(self, parent: Model) -> Model | None:
+        return {} if self.marks_adapter else None
+
+    def read_with_parent(self, suspect: Model, parent: Parent) -> Readout | None:
+        return self.read_against(self.bases_to_read(), suspect, parent)
+
+    def bases_to_read(self) -> dict[int, Model]:
+        """Those of a few rounds. An adapter's product needs its own round's, so it has them all."""
+        return self.folder.bases(every=self.marks_adapter)
+
+    def read_against(
+        self, bases: Mapping[int, Model], suspect: Model, parent: Parent | None = None
+    ) -> Readout | None:
+        """`bases` are in the order of their rounds, and the last is the latest round's."""
+        plain = self._read_weights(bases, suspect)
+        if not self.marks_adapter or (plain and plain.rounds and np.isfinite(plain.values).any()):
+            return plain
+        return self._read_product(bases, suspect, parent) or plain
+
+    def _read_product(
+        self, bases: Mapping[int, Model], suspect: Model, parent: Parent | None
+    ) -> RoundsReadout | None:
+        """Find an adapter under another basis, or merged, by trying one round after another."""
+        frozen, length = parent.load() if parent else None, self.context.length + PILOTS
+        for number in sorted(bases, reverse=True):
+            round_ = self.round(number, bases[number])
+            context = replace(self.context, base=round_.base, key=round_.key, length=length)
+            read = read_adapter(context, round_.sites, AdapterSettings(), suspect, frozen)
+            if read is None:
+                return None
+            if holds_mark(read.values, _CURRENT_MARK):
+                notes = (*read.coverage.notes, f"mark of round {number}")
+                return RoundsReadout(
+                    read.values[:-PILOTS] / np.nanmean(read.values[-PILOTS:]),
+                    msgspec.structs.replace(read.coverage, notes=notes),
+                    rounds=(),  # a pattern is read from the factors themselves
+                    score_patterns=partial(self._score_stored, suspect),
+                )
+        return None
+
+    def _read_weights(self, bases: Mapping[int, Model], suspect: Model) -> RoundsReadout | None:
         context, match = self.context, self._locate(bases, suspect)
         if match is None:
             return None

@@ -28,12 +28,14 @@ class RunFolder:
     def base(self, number: int) -> Model:
         return self._first if number == 1 else self._open("base", number)
 
-    def bases(self) -> dict[int, Model]:
+    def bases(self, *, every: bool = False) -> dict[int, Model]:
         """The few bases that a suspect is read against, even while another process folds."""
         while True:
             rounds = self.rounds()
             try:
-                return {number: self.base(number) for number in _thinned(rounds)}
+                return {
+                    number: self.base(number) for number in (rounds if every else _thinned(rounds))
+                }
             except (OSError, MalformedInput):
                 if rounds == self.rounds():
                     raise

@@ -198,3 +198,35 @@ def test_what_cannot_be_marked_is_refused(module):
     )
     with pytest.raises(UnsupportedModel, match="withheld"):
         blind.dispatch("a")
+
+
+def test_a_run_resumes_where_it_stopped_with_each_clients_own_region(module, tmp_path):
+    def server(**options):
+        return TraMark(module, class_triggers(0), warm_up=1, folder=tmp_path / "run", **options)
+
+    first = server()
+    for _ in range(2):
+        play_round(first, "ab")
+    sent = first.dispatch("a")
+    with pytest.raises(MalformedInput, match="pass resume=True"):
+        server()
+    second = server(resume=True)
+    assert (second.round, zkcred.digest(second.dispatch("a"))) == (3, zkcred.digest(sent))
+    assert server(resume=True).fold({"a": sent}) == ["a"]
+    with pytest.raises(MalformedInput, match="another process"):
+        first.dispatch("b")
+
+
+def test_coded_triggers_resume_from_a_backup_of_their_registry(module, tmp_path):
+    def server(registry, **options):
+        triggers = CodedTriggers(registry, name="run", inputs=blobs(1024, 3).x, capacity=2)
+        return TraMark(module, triggers, warm_up=0, **options)
+
+    registry = seeded_registry(tmp_path / "registry")
+    registry.enroll("a")
+    first = server(registry)
+    first.fold({"a": first.dispatch("a")})
+    sent, head = first.dispatch("a"), registry.backup(tmp_path / "backup")
+    restored = tracing.Registry.restore(tmp_path / "backup", tmp_path / "new", head=head)
+    second = server(restored, resume=True)
+    assert (second.round, zkcred.digest(second.dispatch("a"))) == (2, zkcred.digest(sent))
