@@ -12,6 +12,7 @@ import os
 import threading
 import time
 from collections import OrderedDict
+from typing import Protocol
 
 from zkcred._hashing import as_bytes, labelled_hash
 from zkcred.errors import InvalidProof, MalformedInput
@@ -23,32 +24,61 @@ _NONCE_BYTES = 32
 MAX_PENDING = 100_000
 
 
-class Verifier:
-    """Issues challenges, and accepts one response to each. Safe to share between threads.
+class ChallengeStore(Protocol):
+    """Where open challenges wait. Replicas of a server share one, such as a Redis or a table."""
 
-    Open challenges live in this object's memory, for `lifetime` seconds. Past MAX_PENDING the
-    oldest lapse early. A forked child starts with none, or each could be answered twice.
+    def put(self, session: bytes, lifetime: float) -> None:
+        """Keep `session` for `lifetime` seconds."""
+
+    def take(self, session: bytes) -> bool:
+        """Remove it in one atomic step, and say whether it was there and had not expired."""
+
+
+class _MemoryStore:
+    """Past MAX_PENDING the oldest lapse early.
+
+    A forked child starts with none, or each could be answered twice.
     """
 
-    def __init__(self, name: bytes, *, lifetime: float = 300.0) -> None:
-        if not lifetime > 0:
-            raise MalformedInput(f"a challenge's lifetime must be above 0 seconds, not {lifetime}")
-        self._name = _required(name, "the verifier's name")
-        self._lifetime = lifetime
+    def __init__(self) -> None:
         self._lock = threading.Lock()
         self._deadlines: OrderedDict[tuple[int, bytes], float] = OrderedDict()
 
-    def challenge(self, *, channel: bytes) -> bytes:
-        """Return a fresh challenge for the peer on `channel`."""
-        nonce, now = os.urandom(_NONCE_BYTES), time.monotonic()
-        session = os.getpid(), _session(self._name, channel, nonce)
+    def put(self, session: bytes, lifetime: float) -> None:
+        now = time.monotonic()
         with self._lock:
             deadlines = self._deadlines
             while deadlines and (
                 len(deadlines) >= MAX_PENDING or next(iter(deadlines.values())) < now
             ):
                 deadlines.popitem(last=False)
-            deadlines[session] = now + self._lifetime
+            deadlines[os.getpid(), session] = now + lifetime
+
+    def take(self, session: bytes) -> bool:
+        with self._lock:
+            deadline = self._deadlines.pop((os.getpid(), session), None)
+        return deadline is not None and deadline >= time.monotonic()
+
+
+class Verifier:
+    """Issues challenges, and accepts one response to each. Safe to share between threads.
+
+    Open challenges last `lifetime` seconds, in `store` or else in this object's memory.
+    """
+
+    def __init__(
+        self, name: bytes, *, lifetime: float = 300.0, store: ChallengeStore | None = None
+    ) -> None:
+        if not lifetime > 0:
+            raise MalformedInput(f"a challenge's lifetime must be above 0 seconds, not {lifetime}")
+        self._name = _required(name, "the verifier's name")
+        self._lifetime = lifetime
+        self._store = _MemoryStore() if store is None else store
+
+    def challenge(self, *, channel: bytes) -> bytes:
+        """Return a fresh challenge for the peer on `channel`."""
+        nonce = os.urandom(_NONCE_BYTES)
+        self._store.put(_session(self._name, channel, nonce), self._lifetime)
         return _CHALLENGE + nonce
 
     def authenticate(self, response: bytes, *, channel: bytes) -> PublicKey:
@@ -58,9 +88,8 @@ class Verifier:
         """
         nonce, public_key, proof = _split(as_bytes(response, "a response"))
         session = _session(self._name, channel, nonce)
-        with self._lock:
-            deadline = self._deadlines.pop((os.getpid(), session), None)
-        if deadline is None or deadline < time.monotonic():
+        # Anything else, such as a coroutine that was never awaited, must not pass for a yes.
+        if self._store.take(session) is not True:
             raise InvalidProof(
                 "the login answers no open challenge on this channel; ask for a new one", "nonce"
             )

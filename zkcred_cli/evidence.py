@@ -32,6 +32,7 @@ def evidence(folder: Path, case: str, output: Path, force: bool, yes: bool) -> N
 
     The file holds the unmarked base and the accused's rows, so those rows give leads only from then
     on. Other recipients stay certified. A release of format 1 must give up its key, and is closed.
+    A case that certifies nobody is exported for its leads, which the judge replays as leads.
     """
     registry = tracing.Registry.open(folder)
     require_free(output, overwrite=force)
@@ -98,6 +99,8 @@ def judge(
     for entry in ruling.accused:
         delivery = "proved by a receipt" if entry.delivery_proved else "not proved"
         click.echo(f"  {entry.name}: {entry.tail} tail, bound {entry.bound}, delivery {delivery}")
+    for lead in ruling.leads:
+        click.echo(f"  {lead.name}: lead, score {lead.score:.1f}, no bound: {lead.reason}")
     for caution in ruling.cautions:
         click.echo(f"Caution: {caution}")
     click.echo(f"The registry had spent {ruling.spent} of {ruling.total_budget} with this case.")

@@ -114,3 +114,31 @@ def test_a_login_must_be_bound_to_something(verifier):
         login.Verifier(b"")
     with pytest.raises(MalformedInput, match="lifetime"):
         login.Verifier(b"operator", lifetime=float("nan"))
+
+
+class SharedStore:
+    def __init__(self):
+        self.lifetimes = {}
+
+    def put(self, session, lifetime):
+        self.lifetimes[session] = lifetime
+
+    def take(self, session):
+        return self.lifetimes.pop(session, None) is not None
+
+
+def test_replicas_that_share_a_store_accept_a_response_once_among_them():
+    store = SharedStore()
+    first, second = (login.Verifier(b"operator", lifetime=60, store=store) for _ in range(2))
+    response = answer(first.challenge(channel=b"line"))
+    assert list(store.lifetimes.values()) == [60]
+    assert failure(login.Verifier(b"another", store=store), response) == "nonce"
+    assert second.authenticate(response, channel=b"line") == secret_key().public_key
+    assert [failure(replica, response) for replica in (first, second)] == ["nonce", "nonce"]
+
+
+def test_a_store_that_answers_with_anything_but_true_lets_nobody_in():
+    store = SharedStore()
+    store.take = lambda session: object()
+    verifier = login.Verifier(b"operator", store=store)
+    assert failure(verifier, answer(verifier.challenge(channel=b"line"))) == "nonce"
