@@ -13,6 +13,7 @@ from tracing.codes import MAX_CAPACITY
 from tracing.records.finding import Accused
 
 DECODER = "pattern"  # what a finding gives in place of a decoder's name
+HISTORY = records.Released, records.RoundBegun, records.RolledBack, records.Reconciled
 
 
 class PatternTerms(msgspec.Struct, frozen=True):
@@ -36,11 +37,15 @@ class PatternTerms(msgspec.Struct, frozen=True):
 def doubt_on_round(
     log: Iterable[records.Record], release: str, number: int, suspect: str | None
 ) -> str | None:
-    """Why one round certifies nobody, given the log's `RoundBegun` and `RolledBack` records."""
-    current, begun, interrupted = 1, number == 1, False
+    """Why one round certifies nobody, given the log's records of `HISTORY`."""
+    current, begun, interrupted, released = 1, number == 1, False, False
     for record in log:
         if isinstance(record, records.RolledBack):
             interrupted |= current == number
+        elif isinstance(record, records.Released):
+            released |= record.name == release
+        elif isinstance(record, records.Reconciled) and not released:
+            interrupted = False  # from here on, no run has the key of a lost one
         elif isinstance(record, records.RoundBegun) and record.release == release:
             if record.base == suspect:
                 return f"the suspect is the operator's own model: a base of {release}"

@@ -8,7 +8,7 @@ from fractions import Fraction
 from tracing import records
 from tracing.carriers.rounds.carrier import RoundsCarrier, RoundsReadout
 from tracing.certificates.certifier import decimal_bound, pattern_tail, pattern_threshold
-from tracing.records.certified_rounds import DECODER, PatternTerms, doubt_on_round
+from tracing.records.certified_rounds import DECODER, HISTORY, PatternTerms, doubt_on_round
 from tracing.records.doubts import Doubts
 from tracing.records.evidence import OpenedRun
 from tracing.records.finding import Accused, Finding
@@ -45,7 +45,7 @@ class PatternTest:
         assert isinstance(readout, RoundsReadout)
         assert isinstance(release, Release)
         bases = logged_bases(self._log, release.terms)
-        history = [each for _, each in self._log.of_kinds(records.RoundBegun, records.RolledBack)]
+        history = [each for _, each in self._log.of_kinds(*HISTORY)]
         outcomes: dict[int, Accused | str] = dict.fromkeys(slots, _TOO_FAINT)
         for number in filter(bases.__contains__, readout.rounds):
             keys = {s: release.run_log.pattern_key(s, number, bases[number]) for s in slots}

@@ -128,6 +128,8 @@ def test_a_round_that_a_restore_could_fold_twice_gives_leads_only(registry, cert
     assert "may have been folded twice" in lead.reason
     assert certificates(restored, first["bob"]) == [("bob", 1)]
     assert certificates(restored, third["bob"]) == [("bob", 3)]
+    later = Federation.create(restored, small_model(), name="later", certify_rounds=True)
+    assert certificates(restored, later.dispatch("bob")) == [("bob", 1)]
 
 
 def test_a_run_whose_lost_history_is_not_vouched_for_gives_leads_only(
