@@ -19,7 +19,7 @@ RECORDS = {
     key_label parent""",
     "studied": "release carrier parent arrays",
     "issued": "release name row public_key salt",
-    "copied": "release name digest salt",
+    "copied": "release name digest converted salt",
     "receipted": "release name digest head proof public_key salt",
     "round": "release number base",
     "patterned": "release name commitment salt",
@@ -32,7 +32,8 @@ RECORDS = {
     "reconciled": "spent epoch",
     "hidden": "kind commitment release row",
 }
-FINDING = """case release verdict budget accused leads readings carrier probes name tail decoder
+FINDING = """converted
+case release verdict budget accused leads readings carrier probes name tail decoder
 score threshold bound reason share capacity issued positions erased coverage unit read total fit
 notes thresholds innocent points suspect size digest basis numbers_to_forge copies date receipt
 cautions round reader readers parent"""

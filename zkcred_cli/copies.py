@@ -1,4 +1,4 @@
-"""release and issue."""
+"""release, issue and deliver."""
 
 from pathlib import Path
 
@@ -17,8 +17,9 @@ from zkcred_cli.options import (
     registry_argument,
     strength_option,
 )
+from zkcred_cli.prompts import ask_to_publish
 
-_LISTED = 10
+_MOST_CARRIED, _MOST_LEFT_OUT = 100, 10
 
 
 @click.command()
@@ -73,13 +74,15 @@ def release(
             strength=strength,
             scheme=plan_paper_scheme(capacity, colluders) if zk_trace else None,
         )
-        left_out = base.layout.left_out
+        layout = base.layout
     click.echo(
         f"Released {made.name} for up to {made.capacity:,} recipients and {colluders} colluders."
     )
-    if left_out:
-        more = f" and {len(left_out) - _LISTED:,} more" if len(left_out) > _LISTED else ""
-        click.echo(f"Copies will not carry {', '.join(map(repr, left_out[:_LISTED]))}{more}.")
+    if files := sorted(layout.files):
+        click.echo(f"Copies will carry {_listed(files, _MOST_CARRIED)}.")
+    for reason in dict.fromkeys(map(layout.reason_for, layout.left_out)):
+        parts = [part for part in layout.left_out if layout.reason_for(part) == reason]
+        click.echo(f"Copies will not carry {reason}: {_listed(parts, _MOST_LEFT_OUT)}.")
     click.echo(f"Publish this head before any copy leaves: {registry.head()}")
 
 
@@ -110,3 +113,27 @@ def issue(
     click.echo(f"Issued {source.name} to {counted}: {output}")
     if kept:
         click.echo(f"Checked and kept what was there already, for {len(kept):,} more.")
+
+
+@click.command()
+@registry_argument
+@click.argument("version", metavar="V")
+@click.argument("file", type=PATH)
+@click.option("--to", required=True, metavar="NAME", help="The recipient whose copy it came from.")
+@limit_options
+def deliver(folder: Path, version: str, file: Path, to: str, limits: Limits) -> None:
+    """Check and log FILE, which you converted from a copy of V.
+
+    It must still trace to that recipient alone, who can then sign a receipt for it. The check
+    spends no budget.
+    """
+    registry = Registry.open(folder)
+    with shown():
+        digest = registry.get_release(version).deliver(to, file, limits=limits)
+    click.echo(f"{file} traces to {to}, and is logged with the digest {digest.hex()}.")
+    ask_to_publish(registry)
+
+
+def _listed(names: list[str], most: int) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more

@@ -99,6 +99,10 @@ def judge(
     for entry in ruling.accused:
         delivery = "proved by a receipt" if entry.delivery_proved else "not proved"
         click.echo(f"  {entry.name}: {entry.tail} tail, bound {entry.bound}, delivery {delivery}")
+        for copy in entry.copies:
+            if copy.converted:
+                signed = "signed for" if copy.receipt else "no receipt"
+                click.echo(f"    converted to {copy.converted!r}, digest {copy.digest}: {signed}")
     for lead in ruling.leads:
         click.echo(f"  {lead.name}: lead, score {lead.score:.1f}, no bound: {lead.reason}")
     for caution in ruling.cautions:

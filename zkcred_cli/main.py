@@ -21,6 +21,7 @@ _MODULES = {
     "audit": "audit",
     "release": "copies",
     "issue": "copies",
+    "deliver": "copies",
     "trace": "trace",
     "probes": "trace",
     "evidence": "evidence",
@@ -71,6 +72,8 @@ class _Commands(click.Group):
             _refuse(f"{error.format_message()} See '{command} --help'.", 2)
         except BrokenPipeError:
             raise
+        except MemoryError as error:
+            _refuse(f"out of memory{f' ({error})' if str(error) else ''}; use a larger machine", 2)
         except OSError as error:
             place = f"{error.filename}: " if error.filename else ""
             _refuse(f"{place}{error.strerror or error}", 2)

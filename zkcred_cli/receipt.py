@@ -5,8 +5,6 @@ from pathlib import Path
 import click
 
 import tracing
-import zkcred
-from tracing import open_model
 from tracing.formats import Limits
 from tracing.records.receipts import MAX_BYTES, parse_head
 from zkcred.outputs import require_free, write_bytes
@@ -30,9 +28,7 @@ def sign(key: Path, model: Path, head: str, output: Path, force: bool, limits: L
     """Sign for a copy and for the log's head."""
     require_free(output, overwrite=force)
     parse_head(head)
-    secret = load_secret_key(key)
-    with open_model(model, limits=limits) as copy:
-        signed = tracing.Receipt.sign(secret, zkcred.digest(copy), head)
+    signed = tracing.Receipt.sign_file(load_secret_key(key), model, head, limits=limits)
     write_bytes(output, signed.to_bytes(), overwrite=force)
     click.echo(f"Wrote {output}. Send it to the operator, and keep the head.")
 

@@ -11,6 +11,8 @@ from safetensors.numpy import load_file, save_file
 
 import zkcred
 from tests.registries import seeded_registry, small_model, snapshot
+from tests.tracing.formats.exports import write_gguf
+from tests.tracing.formats.samples import put
 from zkcred_cli.main import main
 
 
@@ -212,3 +214,25 @@ def test_a_command_loads_only_what_it_needs(command, unloaded):
         f"assert {unloaded!r} not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, *command.split()], check=True)
+
+
+def test_a_gguf_is_delivered_signed_for_and_shown_to_the_judge():
+    write_gguf("alice.gguf", load_file("leak.safetensors"), "Q4_0")
+    assert "traces to alice" in run("deliver reg v1 alice.gguf --to alice").output
+    run("deliver reg v1 alice.gguf --to bob", 2)
+    head = run("head reg").stdout.strip()
+    run(f"receipt sign --key alice.key --model alice.gguf --head {head} -o alice.receipt")
+    run("receipt file reg alice.receipt")
+    finding = json.loads(run("trace reg alice.gguf --json").stdout)
+    assert finding["accused"][0]["copies"][-1]["converted"] == "alice.gguf"
+    run(f"evidence reg {finding['case']} -o case.evidence")
+    ruling = run(f"judge case.evidence --head {head} --suspect alice.gguf").stdout
+    assert f"'alice.gguf', digest {finding['suspect']['digest']}: signed for" in ruling
+
+
+def test_release_says_what_copies_carry_and_why_not_the_rest():
+    put(Path("folder"), {"LICENSE-MODEL": "terms", ".env": "A=1"})
+    save_file(small_model(1), "folder/model.safetensors")
+    said = run("release reg folder --name v2").stdout
+    assert "Copies will carry 'LICENSE-MODEL', 'model.safetensors'." in said
+    assert "Copies will not carry hidden files: '.env'." in said

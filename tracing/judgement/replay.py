@@ -21,7 +21,7 @@ from tracing.budget import format_budget, parse_budget
 from tracing.formats import DEFAULT_LIMITS, Limits
 from tracing.formats.packed import unpacked
 from tracing.judgement import checker
-from tracing.judgement.delivery import receipt_key
+from tracing.judgement.delivery import check_deliveries
 from tracing.judgement.leads import replay_leads
 from tracing.judgement.opened_parent import check_parent
 from tracing.judgement.opened_release import OpenedRelease, open_release
@@ -60,6 +60,7 @@ class Confirmed(msgspec.Struct, frozen=True):
     public_key: str | None  # the receipt's, or else the recipient's when it got its copy
     basis: Basis  # this and the next are the judge's own too
     numbers_to_forge: int
+    copies: tuple[CopyRecord, ...]  # with a `receipt` only where the judge verified one
 
 
 class Judgement(msgspec.Struct, frozen=True):
@@ -187,7 +188,7 @@ class _Case:
         )
         accused = tuple(confirmed[entry] for entry in finding.accused)
         own = [
-            replace(entry, basis=confirmed[entry].basis, copies=self._copies(entry))
+            replace(entry, basis=confirmed[entry].basis, copies=confirmed[entry].copies)
             for entry in finding.accused
         ]
         leads: tuple[Lead, ...] = ()
@@ -207,14 +208,6 @@ class _Case:
             suspect=finding.suspect,
             cautions=tuple(dict.fromkeys(self.cautions)),
             leads=leads,
-        )
-
-    def _copies(self, entry: Accused) -> tuple[CopyRecord, ...]:
-        """Those that the log shows under the head."""
-        return tuple(
-            CopyRecord(each.time, each.digest, None)
-            for each in self.log.all(records.Copied, self.log.witnessed)
-            if (each.release, each.name) == (entry.release, entry.name)
         )
 
     def _check_shares(self) -> None:
@@ -261,9 +254,17 @@ class _Case:
         confirmed = {}
         for entry, bound, strength in zip(entries, bounds, strengths, strict=True):
             key = opened.holders[entry.name].public_key
-            signer = receipt_key(self.log, self.evidence.dossier.proofs, terms, entry.name, key)
+            proofs = self.evidence.dossier.proofs
+            copies, signer = check_deliveries(self.log, proofs, terms, entry.name, key)
             confirmed[entry] = Confirmed(
-                entry.name, entry.tail, terms.name, bound, bool(signer), signer or key, *strength
+                entry.name,
+                entry.tail,
+                terms.name,
+                bound,
+                bool(signer),
+                signer or key,
+                *strength,
+                copies,
             )
         return confirmed
 

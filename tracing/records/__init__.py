@@ -11,7 +11,7 @@ from blake3 import blake3
 
 from tracing.codes import Scheme
 from tracing.derivation import derive
-from tracing.records.finding import Lead
+from tracing.records.finding import CopyRecord, Lead
 
 FORMAT = 2
 EMPTY_HEAD = bytes(32)
@@ -137,6 +137,11 @@ class Copied(Private, frozen=True, tag="copied"):
     release: str
     name: str
     digest: str
+    converted: str = ""  # the name of the file, if the operator's own tools made it from a copy
+
+    def shown(self, receipt: str | None) -> CopyRecord:
+        """`receipt` is when one was filed for it."""
+        return CopyRecord(self.time, self.digest, receipt, self.converted or None)
 
 
 class Receipted(Private, frozen=True, tag="receipted"):

@@ -42,9 +42,9 @@ _SENTENCES = {
 }
 # The same, for a suspect that has the digest of the recipient's copy.
 _IDENTICAL = {
-    Basis.COPY: "This model derives from the copy issued to {name}, and is identical to it.",
+    Basis.COPY: "This model derives from the copy issued to {name}, and is identical to {it}.",
     Basis.COPY_OR_ANSWERS: (
-        "This model derives from the copy issued to {name}, and is identical to it. Answers that "
+        "This model derives from the copy issued to {name}, and is identical to {it}. Answers that "
         "the copy gave could explain that only if every weight was rebuilt from them exactly."
     ),
 }
@@ -64,6 +64,7 @@ class CopyRecord(msgspec.Struct, frozen=True):
     date: str
     digest: str
     receipt: str | None  # when the recipient's receipt for it was filed
+    converted: str | None = None  # the file's name, if it was converted from the copy and delivered
 
 
 class _Sourced(msgspec.Struct, frozen=True):
@@ -178,8 +179,11 @@ class Finding(msgspec.Struct, frozen=True):
         """The verdict in plain sentences."""
         sentences, others = [], []
         for each in self.accused:
-            if self.suspect and self.suspect.digest in [copy.digest for copy in each.copies]:
-                sentences.append(_IDENTICAL[each.basis].format(name=each.name))
+            by_digest = {copy.digest: copy for copy in each.copies}
+            if self.suspect and self.suspect.digest in by_digest:
+                file = by_digest[self.suspect.digest].converted
+                it = f"{file!r}, which was converted from it for delivery" if file else "it"
+                sentences.append(_IDENTICAL[each.basis].format(name=each.name, it=it))
             else:
                 others.append(each)
         for (tail, basis), sentence in _SENTENCES.items():

@@ -1,9 +1,12 @@
 """Delivery receipts: a recipient's proof over its copy's digest and the log's head."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import zkcred
-from zkcred.errors import MalformedInput
+from tracing.formats import DEFAULT_LIMITS, Limits, open_model
+from zkcred.errors import MalformedInput, ZkcredError
+from zkcred.outputs import PathLike
 
 MAX_BYTES = 1 << 20  # several times the longest proof
 
@@ -26,6 +29,13 @@ class Receipt:
             digest, context, key.prove(digest, context=context, purpose=zkcred.Purpose.RECEIPT)
         )
 
+    @classmethod
+    def sign_file(
+        cls, key: zkcred.SecretKey, path: PathLike, head: str, *, limits: Limits = DEFAULT_LIMITS
+    ) -> "Receipt":
+        """Sign for a file or folder as it was received, in any format."""
+        return cls.sign(key, file_digest(Path(path), limits), head)
+
     def verify(self, public_key: zkcred.PublicKey) -> None:
         """Return None, or raise `zkcred.InvalidProof`."""
         public_key.verify(
@@ -41,6 +51,16 @@ class Receipt:
         if len(body) == len(data) or len(body) <= 64:
             raise MalformedInput("this is not a whole receipt; make one with `zkcred receipt sign`")
         return cls(body[:32], body[32:64], body[64:])
+
+
+def file_digest(path: Path, limits: Limits) -> bytes:
+    """What a receipt signs. A file that is no base, such as a GGUF, is read as a suspect is."""
+    try:
+        model = open_model(path, limits=limits)
+    except ZkcredError:
+        model = open_model(path, limits=limits, suspect=True)
+    with model:
+        return zkcred.digest(model)
 
 
 def parse_head(text: str) -> bytes:

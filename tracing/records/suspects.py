@@ -33,8 +33,11 @@ def identify(model: Model, path: Path | None) -> SuspectFile:
     if path is None:
         return SuspectFile(None, sum(spec.nbytes for spec in describe(model).values()), hashed)
     files = filter(Path.is_file, walk(path)) if path.is_dir() else [path]
-    name = encodable(Path(os.path.abspath(path)).name)  # noqa: PTH100 (a link keeps its own name)
-    return SuspectFile(name, sum(file.stat().st_size for file in files), hashed)
+    return SuspectFile(shown_name(path), sum(file.stat().st_size for file in files), hashed)
+
+
+def shown_name(path: Path) -> str:
+    return encodable(Path(os.path.abspath(path)).name)  # noqa: PTH100 (a link keeps its own name)
 
 
 def probes_digest(probes: ArrayLike) -> str:

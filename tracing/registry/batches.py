@@ -37,7 +37,7 @@ def save_all(store: Store, release: "Release", folder: Path, overwrite: bool) ->
     folder.mkdir(parents=True, exist_ok=True)
     remove_leftovers(folder)
 
-    logged = {(copy.name, copy.digest) for copy in copies}
+    logged = {(copy.name, copy.digest) for copy in copies if not copy.converted}
     suffix = release.layout.suffix if release.layout else ".safetensors"
     files = release.layout.files if release.layout else ()
     saved = SavedCopies({}, {})

@@ -76,4 +76,4 @@ def _copies(log: Log, release: str, name: str) -> tuple[CopyRecord, ...]:
     receipts = log.all(records.Receipted, name=name, release=release)
     filed = {receipt.digest: receipt.time for receipt in receipts}
     copies = log.all(records.Copied, name=name, release=release)
-    return tuple(CopyRecord(each.time, each.digest, filed.get(each.digest)) for each in copies)
+    return tuple(each.shown(filed.get(each.digest)) for each in copies)

@@ -110,14 +110,14 @@ def _open_case(store: Store, log: Log, releases: Sequence[Release], case: str) -
             if not log.all(records.KeyDisclosed, release=terms.name):
                 log.append(records.KeyDisclosed(terms.name, case))
     start, texts = _log_for_judge(log, finding, whole=bool(keys))
-    receipts = (_receipt(log, entry.release, entry.name) for entry in finding.accused)
+    receipts = (_receipts(log, entry.release, entry.name) for entry in finding.accused)
     return Dossier(
         format=records.FORMAT,
         log=texts,
         finding=committed_text(store, log, charge).decode(),
         salt=store.derive("finding", case),
         keys=keys,
-        proofs=list(filter(None, receipts)),
+        proofs=[proof for proofs in receipts for proof in proofs],
         parts=parts,
         start=start,
     )
@@ -166,12 +166,10 @@ def _log_for_judge(log: Log, finding: Finding, *, whole: bool) -> tuple[bytes, l
     return log.head_at(before), texts
 
 
-def _receipt(log: Log, release: str, name: str) -> bytes:
-    """The proof of a recipient's latest receipt, which is empty if it signed none."""
+def _receipts(log: Log, release: str, name: str) -> list[bytes]:
+    """The proofs of a recipient's receipts."""
     receipts = log.all(records.Receipted, name=name, release=release)
-    if not receipts:
-        return b""
-    proof = log.proof(receipts[-1].proof) or b""
-    if records.proof_hash(proof) != receipts[-1].proof:
+    proofs = [log.proof(receipt.proof) or b"" for receipt in receipts]
+    if list(map(records.proof_hash, proofs)) != [receipt.proof for receipt in receipts]:
         raise LogDamage(f"a receipt of {name!r} has changed")
-    return proof
+    return proofs

@@ -12,8 +12,9 @@ from tracing import records
 from tracing.budget import DEFAULT_BUDGET, parse_budget
 from tracing.carriers.interface import Embedder, Embedding, Values
 from tracing.codes import Code
-from tracing.formats import Layout, layout_for, open_stored, write_model
+from tracing.formats import DEFAULT_LIMITS, Layout, Limits, layout_for, open_stored, write_model
 from tracing.records.keyed_release import KeyedRelease
+from tracing.records.suspects import shown_name
 from tracing.registry.batches import SavedCopies, save_all
 from tracing.registry.log import Log, Recipient
 from tracing.registry.run_log import RunLog
@@ -104,6 +105,18 @@ class Release(KeyedRelease):
         """
         return save_all(self._store, self, Path(folder), overwrite)
 
+    def deliver(self, name: str, path: PathLike, *, limits: Limits = DEFAULT_LIMITS) -> bytes:
+        """Log a file or folder that was converted from `name`'s copy, and return its digest.
+
+        It must still trace to `name` alone. That check is free, and changes no verdict.
+        """
+        from tracing.registry.conversions import checked_digest
+
+        recipient = self.admit(name)
+        converted = checked_digest(self._store, self, recipient, Path(path), limits)
+        self.record_copy(recipient, converted, shown_name(Path(path)))
+        return converted
+
     def _admit(self, log: Log, name: str) -> Recipient:
         recipient = log.recipient(name)
         if recipient.revoked:
@@ -148,7 +161,7 @@ class Release(KeyedRelease):
         hits = accuse(values, code, [slot], capacity=self.capacity, budget=budget).hits
         return [hit.tail for hit in hits] == ["positive"]
 
-    def record_copy(self, recipient: Recipient, copy: bytes | None) -> None:
+    def record_copy(self, recipient: Recipient, copy: bytes | None, converted: str = "") -> None:
         """Log that the recipient's row is issued and, if it is known, the digest of a copy."""
         with self._store.writing() as log:
             self._admit(log, recipient.name)  # it may have been revoked, or the release closed
@@ -156,7 +169,7 @@ class Release(KeyedRelease):
                 row, key = self.row_id(recipient.slot), recipient.public_key
                 log.append(records.Issued(self.name, recipient.name, row, key))
             if copy and recipient.slot not in log.holders(copy.hex()):
-                log.append(records.Copied(self.name, recipient.name, copy.hex()))
+                log.append(records.Copied(self.name, recipient.name, copy.hex(), converted))
 
 
 def _require_written(draft: Path, expected: bytes, marked: Model, path: PathLike) -> None:

@@ -1,0 +1,65 @@
+"""Check a file that the operator converted from a recipient's copy, before it is delivered.
+
+The check is no investigation. It reads no row but that recipient's, names nobody and is not
+charged. spec/registry.md says why that leaves every later verdict as it was.
+"""
+
+from fractions import Fraction
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tracing import records
+from tracing.certificates.screening import find_marks
+from tracing.formats import Limits, open_model
+from tracing.records.readouts import CarrierReadout, score_readouts
+from tracing.records.receipts import file_digest
+from tracing.registry.log import Recipient
+from tracing.registry.reading import read_suspect
+from tracing.registry.store import Store
+from zkcred.errors import MalformedInput, UnsupportedModel
+
+if TYPE_CHECKING:
+    from tracing.registry.release import Release
+
+# The check is free, so at an investigation's level, someone could try files until one passes for
+# an innocent by chance, and have that one traced. At this level no search gets anywhere.
+CHANCE_OF_PASSING = Fraction(1, 10**18)
+
+
+def checked_digest(
+    store: Store, release: "Release", recipient: Recipient, path: Path, limits: Limits
+) -> bytes:
+    """The file's digest, if it carries the recipient's mark and shows no other."""
+    name = recipient.name
+    if release.terms.leads_only:
+        raise MalformedInput(f"{release.name} is a training run; deliver from its final release")
+    with store.reading() as log:
+        if not log.all(records.Copied, release=release.name, name=name):
+            raise MalformedInput(
+                f"{name!r} has no copy of {release.name}; issue one, and convert that"
+            )
+    with open_model(path, limits=limits, suspect=True) as converted:
+        readouts = read_suspect(store, [release], converted, ())
+        shows_recipient = _shows(readouts, release.name, recipient.slot)
+    # The same words for another's copy as for the base, or this would be a trace for free.
+    if not shows_recipient:
+        raise UnsupportedModel(
+            f"{path} does not trace to {name!r} beyond doubt, so it was not logged; convert that "
+            f"recipient's own copy of {release.name}, and quantise it less if you did"
+        )
+    digest = file_digest(path, limits)
+    with store.reading() as log:
+        is_anothers = log.holders(digest.hex()) not in ({}, {recipient.slot: release.name})
+        is_own_model = store.doubts(log).against_suspect(digest.hex())
+    marks = (find_marks(each.readout.values, each.code, [recipient.slot]) for each in readouts)
+    if is_anothers or is_own_model or any(found and found.others for found in marks):
+        raise UnsupportedModel(
+            f"{path} holds more than the copy of {name!r}, so a leak of it could name someone "
+            "else, or nobody, and it was not logged; convert that copy alone"
+        )
+    return digest
+
+
+def _shows(readouts: list[CarrierReadout], release: str, slot: int) -> bool:
+    scored = score_readouts(readouts, {release: [slot]}, CHANCE_OF_PASSING)
+    return any(hit.tail == "positive" for _, result in scored for hit in result.hits)
