@@ -5,6 +5,7 @@ the settings, so no configuration is needed or believed.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -48,7 +49,7 @@ def unpacked(model: Model) -> Model:
     """The model with each quantised weight as float32, which is worked out when it is fetched.
 
     Only integers that pack several codes are dropped. Any other tensor could be a real weight that
-    poses as part of some junk, so it stays, and keeps its name.
+    poses as part of some junk, so it stays. Where two would share a name, the later gets a "~".
     """
     weights = [found for _, found in _packed_weights(model) if isinstance(found, PackedWeight)]
     if not weights:
@@ -56,23 +57,24 @@ def unpacked(model: Model) -> Model:
     stored = describe(model)
     by_codes = {weight.codes: weight for weight in weights}
     specs: dict[str, TensorSpec] = {}
-    restored: dict[str, PackedWeight] = {}
+    loaders: dict[str, Callable[[], Array]] = {}
+
+    def add(name: str, own_name: str, spec: TensorSpec, load: Callable[[], Array]) -> None:
+        while name in specs or (name != own_name and name in stored):
+            name += "~"
+        specs[name], loaders[name] = spec, load
+
     for name, spec in stored.items():
-        weight = by_codes.get(name)
-        if weight is None:
-            specs[name] = spec
-            continue
-        real = TensorSpec(np.dtype(np.float32), weight.shape)
-        if spec.dtype.kind not in "iu" or spec.size >= real.size:
-            specs[name] = spec
-        new_name = weight.name
-        while new_name in specs or (new_name != name and new_name in stored):
-            new_name += "~unpacked"
-        specs[new_name], restored[new_name] = real, weight
+        if weight := by_codes.get(name):
+            real = TensorSpec(np.dtype(np.float32), weight.shape)
+            add(weight.name, name, real, weight.load)
+            if spec.dtype.kind in "iu" and spec.size < real.size:
+                continue
+        add(name, name, spec, partial(model.__getitem__, name))
 
     @np.errstate(all="ignore")  # a suspect's scales may be anything
     def fetch(name: str) -> Array:
-        return restored[name].load() if name in restored else model[name]
+        return loaders[name]()
 
     return DescribedModel(specs, fetch)
 

@@ -50,7 +50,7 @@ def layer(tensors):
 def restored(tensors):
     model = unpacked(layer(tensors))
     assert {name: (a.dtype, a.shape) for name, a in model.items()} == model.specs
-    return model.get("layer.weight~unpacked", model["layer.weight"])
+    return model["layer.weight"]
 
 
 @pytest.mark.parametrize("packing", PACKINGS)
@@ -101,9 +101,9 @@ def test_a_model_with_nothing_packed_is_left_alone():
 @pytest.mark.parametrize("packing", ["AWQ", "W4A16", "NF4 for FSDP", "FP8 in blocks", "LLM.int8"])
 def test_no_tensor_that_could_be_a_real_weight_is_hidden_by_posing_as_a_part(packing):
     stored = layer({"weight": WEIGHT} | PACKINGS[packing](WEIGHT)[0])
-    model = unpacked(stored)
+    kept = list(unpacked(stored).values())
     for name, array in stored.items():
-        assert name.endswith(("qweight", "weight_packed")) or model[name] is array
+        assert name.endswith(("qweight", "weight_packed")) or any(each is array for each in kept)
 
 
 @pytest.mark.parametrize(
