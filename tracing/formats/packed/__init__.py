@@ -4,6 +4,7 @@ Such tensors may lie in any format, or in memory. Their names tell the library, 
 the settings, so no configuration is needed or believed.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -12,7 +13,7 @@ import numpy as np
 from tracing.formats.damage import Damage
 from tracing.formats.packed import bitsandbytes, compressed_tensors, gptq, mlx
 from tracing.formats.packed.layers import PackedWeight, StoredLayer
-from tracing.models import DescribedModel, TensorSpec, describe
+from tracing.models import DescribedModel, TensorSpec, describe, is_float
 from zkcred.arrays import Array, Model
 
 __all__ = ["unpacked", "unread_packing"]
@@ -43,19 +44,23 @@ _UNREAD = {
     ".weight_codebook": "compressed-tensors with a codebook",
     ".bitmask": "compressed-tensors with a sparse bitmask",
 }
+_SAMPLES, _LARGEST_TYPICAL_WEIGHT = 1024, 4
 
 
 def unpacked(model: Model) -> Model:
     """The model with each quantised weight as float32, which is worked out when it is fetched.
 
-    Only integers that pack several codes are dropped. Any other tensor could be a real weight that
-    poses as part of some junk, so it stays. Where two would share a name, the later gets a "~".
+    Codes that are of no use without their scales are dropped. Any other tensor could be a real
+    weight that poses as part of some junk, so it stays.
+    Where two would share a name, the later gets a "~".
     """
-    weights = [found for _, found in _packed_weights(model) if isinstance(found, PackedWeight)]
-    if not weights:
+    by_codes = defaultdict(list)  # junk may claim a real weight's codes too
+    for _, found in _packed_weights(model):
+        if isinstance(found, PackedWeight):
+            by_codes[found.codes].append(found)
+    if not by_codes:
         return model
     stored = describe(model)
-    by_codes = {weight.codes: weight for weight in weights}
     specs: dict[str, TensorSpec] = {}
     loaders: dict[str, Callable[[], Array]] = {}
 
@@ -65,18 +70,24 @@ def unpacked(model: Model) -> Model:
         specs[name], loaders[name] = spec, load
 
     for name, spec in stored.items():
-        if weight := by_codes.get(name):
-            real = TensorSpec(np.dtype(np.float32), weight.shape)
-            add(weight.name, name, real, weight.load)
-            if spec.dtype.kind in "iu" and spec.size < real.size:
-                continue
-        add(name, name, spec, partial(model.__getitem__, name))
+        for weight in by_codes.get(name, []):
+            add(weight.name, name, TensorSpec(np.dtype(np.float32), weight.shape), weight.load)
+        if name not in by_codes or (is_float(spec.dtype) and _could_be_weights(model[name])):
+            add(name, name, spec, partial(model.__getitem__, name))
 
     @np.errstate(all="ignore")  # a suspect's scales may be anything
     def fetch(name: str) -> Array:
         return loaders[name]()
 
     return DescribedModel(specs, fetch)
+
+
+def _could_be_weights(floats: Array) -> bool:
+    """Codes in 8-bit floats are scaled up to fill their range, far beyond any real weights."""
+    if floats.itemsize > 1:
+        return True
+    sample = floats.flat[:: max(1, floats.size // _SAMPLES)].astype(np.float32)
+    return not np.median(abs(sample)) > _LARGEST_TYPICAL_WEIGHT
 
 
 def unread_packing(model: Model) -> str | None:

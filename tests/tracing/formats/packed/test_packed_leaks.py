@@ -49,7 +49,9 @@ def test_a_packed_copy_names_its_owner_with_no_disguise_and_the_base_nobody(
         with tracing.open_model(tmp_path / str(len(owners)), suspect=True) as suspect:
             finding = registry.trace(suspect)
         assert names(finding.accused) == owners
-        assert finding.readings[0].coverage.notes == (("renamed tensors",) if form == "CTranslate2" else ())
+        assert finding.readings[0].coverage.notes == (
+            ("renamed tensors",) if form == "CTranslate2" else ()
+        )
 
 
 def test_a_judge_unpacks_a_suspect_too(tmp_path):

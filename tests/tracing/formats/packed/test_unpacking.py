@@ -98,12 +98,28 @@ def test_a_model_with_nothing_packed_is_left_alone():
     assert unread_packing(model) is None
 
 
-@pytest.mark.parametrize("packing", ["AWQ", "W4A16", "NF4 for FSDP", "FP8 in blocks", "LLM.int8"])
-def test_no_tensor_that_could_be_a_real_weight_is_hidden_by_posing_as_a_part(packing):
-    stored = layer({"weight": WEIGHT} | PACKINGS[packing](WEIGHT)[0])
-    kept = list(unpacked(stored).values())
-    for name, array in stored.items():
-        assert name.endswith(("qweight", "weight_packed")) or any(each is array for each in kept)
+@pytest.mark.parametrize(
+    ("packing", "part", "real"),
+    [
+        ("AWQ", "weight", WEIGHT),
+        ("AWQ", "scales", WEIGHT[:12, :96]),
+        ("NF4 for FSDP", "weight", WEIGHT[:12]),
+        ("FP8 in blocks", "weight", WEIGHT.astype(ml_dtypes.float8_e4m3fn)),
+    ],
+)
+def test_junk_does_not_hide_a_real_weight_by_claiming_it_as_a_part(packing, part, real):
+    model = unpacked(layer(PACKINGS[packing](WEIGHT)[0] | {part: real}))
+    assert any(array is real for array in model.values())
+
+
+def test_nor_by_claiming_its_codes_for_other_scales():
+    tensors, expected = packers.bitsandbytes_int8(WEIGHT)
+    for stored in (
+        {"weight_scale": np.zeros(1)} | tensors,
+        tensors | {"weight_scale": np.zeros(1)},
+    ):
+        matrices = [array for array in unpacked(layer(stored)).values() if array.ndim == 2]
+        assert any(np.allclose(array, expected) for array in matrices)
 
 
 @pytest.mark.parametrize(
