@@ -61,10 +61,11 @@ def make_release(
         key = store.release_key(name, digest, label)
         # The stored base, whatever happens to the caller's.
         with drafts.model(digest) as base, _declaring(store, trained_on, name, digest):
+            # First, so that a model which cannot be released anyway ends nobody's certificate.
+            carriers = [_fit(plan, base, key, drafts) for plan in plans]
             undeclared = [release for release in older if release.name not in trained_on]
             inherited = screen(store, undeclared, base, answers, refusal=_REFUSAL)
             public = "" if parent is None else _add_parent(store, drafts, undeclared, parent)
-            carriers = [_fit(plan, base, key, drafts) for plan in plans]
         record = records.Released(
             name=name,
             base=digest,

@@ -70,3 +70,11 @@ def test_a_packing_that_is_not_read_is_named_and_costs_no_budget(release):
     with pytest.raises(UnsupportedModel, match=r"nothing was traced or charged.*packed by HQQ"):
         registry.trace({"0.W_q": np.ones((128, 256), np.uint8)})
     assert registry.budget_left() == left
+
+
+def test_a_packed_copy_that_cannot_be_released_still_certifies_its_owner(release):
+    registry, copy = release
+    leak = packers.packed_model(copy, packers.mlx)
+    with pytest.raises(UnsupportedModel, match="release the unquantised model"):
+        registry.release(leak, name="v2")
+    assert names(registry.trace(leak).accused) == ["bob"]
