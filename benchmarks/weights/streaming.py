@@ -8,8 +8,6 @@ does. The commands' times are whole. The baseline's is given with and without it
 import itertools
 import json
 import shutil
-import subprocess
-import sys
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
@@ -20,6 +18,7 @@ from ml_dtypes import bfloat16
 from scipy.special import ndtri
 
 from benchmarks.harness import Cell, Experiment, Row, Settings, Table, main
+from benchmarks.support.processes import watched_python
 from tracing.formats import write_model
 from tracing.models import DescribedModel, TensorSpec
 from zkcred.arrays import Array
@@ -30,15 +29,6 @@ _TENSORS_PER_SHARD = 45  # five layers, or about 500 MB
 _LAYERS = {"400 MB": 4, "4 GB": 43}
 _MEMORY_LIMIT_MB = 500 + 4 * _VOCABULARY * _WIDTH * 4 / 1e6
 
-# A child's peak starts from its parent's, so a small process of its own runs each command.
-_WATCH = """
-import json, resource, subprocess, sys, time
-start = time.perf_counter()
-output = subprocess.run(sys.argv[1:], check=True, stdout=subprocess.PIPE, text=True).stdout
-wall, used = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
-peak = used.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-print(json.dumps([wall, used.ru_utime + used.ru_stime, peak / 1e6, output]))
-"""
 _LOAD_AND_SAVE = """
 import json, pathlib, sys, time
 from safetensors.torch import load_file, save_file
@@ -86,14 +76,8 @@ def _make_checkpoint(folder: Path, layers: int) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
 
 
-def _python(*arguments: object) -> tuple[dict[str, float], str]:
-    command = [sys.executable, "-c", _WATCH, sys.executable, *map(str, arguments)]
-    wall, cpu, peak, output = json.loads(subprocess.check_output(command))
-    return {"wall s": wall, "CPU s": cpu, "peak MB": peak}, output
-
-
 def _measure(size: str, repeats: int) -> list[Row]:
-    zkcred = partial(_python, "-m", "zkcred_cli")
+    zkcred = partial(watched_python, "-m", "zkcred_cli")
     runs: dict[str, list[dict[str, float]]] = defaultdict(list)
     names = [f"recipient-{index}" for index in range(repeats)]
     with TemporaryDirectory() as scratch:
@@ -109,7 +93,7 @@ def _measure(size: str, repeats: int) -> list[Row]:
                 raise RuntimeError(f"the copy of {name} was not traced to its owner: {finding}")
             runs["trace"].append(cost)
             shutil.rmtree(copy)
-            cost, times = _python("-c", _LOAD_AND_SAVE, base, copy)
+            cost, times = watched_python("-c", _LOAD_AND_SAVE, base, copy)
             wall, cpu = json.loads(times)
             runs["load and save"].append(cost | {"wall s": wall, "CPU s": cpu})
             runs["load and save, with start-up"].append(cost)
