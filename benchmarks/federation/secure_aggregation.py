@@ -74,7 +74,8 @@ def measure() -> Iterator[Row]:
         seen = {tuple(path.stem.split("-")): _load(path) for path in (home / "seen").iterdir()}
         rounds, final = registry.releases()
         slots = {name: registry.recipient(name).slot for name in CLIENTS}
-        leads, innocents, correlations = [], [], []
+        leads, innocents, shifts, correlations = [], [], [], []
+        code = rounds.code("rounds")
         for (name, number, kind), model in seen.items():
             if kind == "masked":
                 update = seen[name, number, "trained"]["2"] - seen[name, number, "copy"]["2"]
@@ -84,7 +85,11 @@ def measure() -> Iterator[Row]:
                 readout = rounds.carrier("rounds").read(model)
                 assert readout
                 others = [slot for other, slot in slots.items() if other != name]
-                innocents += standard_scores(readout.values, rounds.code("rounds"), others).tolist()
+                scores = standard_scores(readout.values, code, others)
+                innocents += scores.tolist()
+                # Four rows make only six pairs, whose chance agreement every score repeats.
+                by_chance = standard_scores(2.0 * code.row(slots[name]) - 1, code, others)
+                shifts += (scores - by_chance).tolist()
         certified = []
         for path in home.glob("*.safetensors"):
             with tracing.open_model(path, suspect=True) as copy:
@@ -102,6 +107,8 @@ def measure() -> Iterator[Row]:
             "their mean": np.mean(innocents),
             "their deviation": np.std(innocents),
             "their largest": np.abs(innocents).max(),
+            "their mean shift from the score against the leaker's bare row": np.mean(shifts),
+            "their largest shift": np.abs(shifts).max(),
             "final accuracy": task.accuracy(arrays, *task.load_data(1000)),
         }
     for figure, value in figures.items():

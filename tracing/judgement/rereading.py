@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -13,12 +14,17 @@ from tracing.decoders.tables import Table
 from tracing.judgement.opened_parent import open_parent
 from tracing.judgement.opened_release import OpenedRelease
 from tracing.judgement.witnessed_log import WitnessedLog, require
-from tracing.records.evidence import Evidence
+from tracing.records.evidence import Evidence, OpenedRun
 from tracing.records.finding import Accused, Lead, Reading
 from tracing.records.keyed_release import KeyedRelease
 from tracing.records.readouts import CarrierReadout, read_weights, reader_share
 from zkcred.arrays import Model
 from zkcred.errors import InvalidEvidence
+
+if TYPE_CHECKING:
+    from tracing.carriers.rounds.carrier import RoundsCarrier
+
+_MOST_ROUNDS = 1_000_000  # reading makes one pass for each
 
 
 @dataclass(frozen=True)
@@ -51,13 +57,21 @@ class Rereader:
             return None
         parent = open_parent(self.evidence, self.log, release, reading, self.moment)
         if kind == "rounds":
-            from tracing.judgement.rounds import read_rounds
-
-            readout = read_rounds(self.evidence, release, self.suspect, parent)
+            carrier = cast("RoundsCarrier", release.carrier(kind))
+            readout = carrier.read_against(self._bases(release), self.suspect, parent)
             return (
                 None if readout is None else CarrierReadout(release, kind, readout, parent=parent)
             )
         return read_weights(release, kind, self.suspect, parent)
+
+    def opened_run(self, release: KeyedRelease) -> OpenedRun:
+        return self.evidence.dossier.runs.get(release.name, OpenedRun({}, {}))
+
+    def _bases(self, release: KeyedRelease) -> dict[int, Model]:
+        """Those of a federation's rounds that the evidence holds, in order."""
+        digests = {**self.opened_run(release).bases, 1: release.terms.base}
+        require(min(digests) == 1 and max(digests) <= _MOST_ROUNDS, "a base has no round's number")
+        return {number: self.evidence.model(digests[number]) for number in sorted(digests)}
 
     def _read_answers(self, release: KeyedRelease, reading: Reading) -> Readout:
         carrier = release.carrier(reading.carrier)

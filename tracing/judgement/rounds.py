@@ -1,38 +1,20 @@
-"""What the judge does for a federation's rounds: read with a run's bases, and test a pattern."""
+"""The judge's test of a certified round: the log on that round, and the accused's pattern."""
 
 from fractions import Fraction
-from typing import TYPE_CHECKING
 
 from tracing import records
-from tracing.carriers.interface import Parent, Readout
 from tracing.carriers.rounds.carrier import RoundsCarrier
 from tracing.judgement import checker
+from tracing.judgement.rereading import Rereader
 from tracing.judgement.witnessed_log import require
 from tracing.records.certified_rounds import DECODER, PatternTerms, doubt_on_round
-from tracing.records.evidence import Evidence, OpenedRun
 from tracing.records.finding import Accused
 from tracing.records.keyed_release import KeyedRelease
-from zkcred.arrays import Model
 from zkcred.errors import InvalidEvidence
-
-if TYPE_CHECKING:
-    from tracing.judgement.rereading import Rereader
-
-_MOST_ROUNDS = 1_000_000  # reading makes one pass for each
-
-
-def read_rounds(
-    evidence: Evidence, release: KeyedRelease, suspect: Model, parent: Parent | None
-) -> Readout | None:
-    """Read the rows' marks, for a lead."""
-    digests = {**_run(evidence, release).bases, 1: release.terms.base}
-    require(min(digests) == 1 and max(digests) <= _MOST_ROUNDS, "a base has no round's number")
-    bases = {number: evidence.model(digests[number]) for number in sorted(digests)}
-    return _carrier(release).read_against(bases, suspect, parent)
 
 
 def pattern_bound(
-    reader: "Rereader", release: KeyedRelease, entry: Accused, share: Fraction
+    reader: Rereader, release: KeyedRelease, entry: Accused, share: Fraction
 ) -> tuple[Fraction, list[str]]:
     """The judge's own bound for a round's pattern, and what it cannot check of that."""
     evidence, log, suspect, moment = reader.evidence, reader.log, reader.suspect, reader.moment
@@ -42,7 +24,7 @@ def pattern_bound(
     doubt = doubt_on_round(log.records[:moment], terms.name, number, reader.charge.suspect)
     require(not doubt, f"{terms.name!r} can give leads only for {entry.name!r}: {doubt}")
 
-    key = _run(evidence, release).patterns.get(entry.name, b"")
+    key = reader.opened_run(release).patterns.get(entry.name, b"")
     issued = (terms.name, entry.name, records.commit(key))
     patterns = [
         each
@@ -59,7 +41,8 @@ def pattern_bound(
     in_round, base = (begun[-1].number, begun[-1].base) if begun else (1, terms.base)
     require(in_round == number, f"the pattern of {entry.name!r} was issued in another round")
 
-    carrier, fixed = _carrier(release), PatternTerms.of(terms)
+    carrier, fixed = release.carrier("rounds"), PatternTerms.of(terms)
+    assert isinstance(carrier, RoundsCarrier)
     [score] = carrier.score_patterns(carrier.round(number, evidence.model(base)), suspect, [key])
     tail = checker.pattern_tail(score.total, score.variance, fixed.leakage)
     gaps = [f"That the server of {terms.name!r} clipped each reply and added the noise."]
@@ -69,13 +52,3 @@ def pattern_bound(
             "and the operator could have chosen one to fit the suspect."
         )
     return tail * fixed.factor(number, share), gaps
-
-
-def _run(evidence: Evidence, release: KeyedRelease) -> OpenedRun:
-    return evidence.dossier.runs.get(release.name, OpenedRun({}, {}))
-
-
-def _carrier(release: KeyedRelease) -> RoundsCarrier:
-    carrier = release.carrier("rounds")
-    assert isinstance(carrier, RoundsCarrier)
-    return carrier

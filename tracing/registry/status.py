@@ -81,13 +81,17 @@ def _release_status(log: Log, doubts: Doubts, release: Release) -> ReleaseStatus
         for issue in (log.all(records.Issued, release=release.name) if rows else ())
         if (issue.row or release.row_id(log.recipient(issue.name).slot)) in rows
     ]
+    if release.terms.certifies_rounds:
+        doubt = doubts.against_row(release.name, None)
+    else:
+        doubt = doubts.against_release(release.terms)
     return ReleaseStatus(
         name=release.name,
         carriers=release.kinds,
         capacity=release.capacity,
         issued=len(log.issued(release.name)),
         closed=doubts.is_closed(release.name),
-        leads_only_because=doubts.against_release(release.terms),
+        leads_only_because=doubt,
         leads_only_for=demoted,
     )
 

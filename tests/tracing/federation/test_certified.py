@@ -48,6 +48,7 @@ def certificates(registry, suspect):
 def test_it_learns_and_its_final_copy_is_certified_as_ever(run):
     assert accuracy(run.federation.base) > 0.85
     assert certificates(run.registry, run.federation.dispatch("bob")) == [("bob", None)]
+    assert [each.leads_only_because for each in run.registry.status().releases] == [None, None]
     run.registry.verify()
 
 
