@@ -26,7 +26,7 @@ from zkcred.outputs import sync
 
 _WIDTH, _INNER, _VOCABULARY = 2048, 5120, 8192
 _TENSORS_PER_SHARD = 45  # five layers, or about 500 MB
-_LAYERS = {"400 MB": 4, "4 GB": 43}
+LAYERS = {"400 MB": 4, "4 GB": 43}
 _MEMORY_LIMIT_MB = 500 + 4 * _VOCABULARY * _WIDTH * 4 / 1e6
 
 _LOAD_AND_SAVE = """
@@ -55,7 +55,7 @@ def _shapes(layers: int) -> dict[str, tuple[int, ...]]:
     }
 
 
-def _make_checkpoint(folder: Path, layers: int) -> None:
+def make_checkpoint(folder: Path, layers: int) -> None:
     rng = np.random.default_rng(0)
     quantiles = (0.02 * ndtri((np.arange(1 << 16) + 0.5) / (1 << 16))).astype(bfloat16)
     specs = {name: TensorSpec(quantiles.dtype, shape) for name, shape in _shapes(layers).items()}
@@ -82,7 +82,7 @@ def _measure(size: str, repeats: int) -> list[Row]:
     names = [f"recipient-{index}" for index in range(repeats)]
     with TemporaryDirectory() as scratch:
         base, registry, copy = (Path(scratch, name) for name in ("base", "registry", "copy"))
-        _make_checkpoint(base, _LAYERS[size])
+        make_checkpoint(base, LAYERS[size])
         zkcred("init", registry)
         zkcred("enroll", registry, *(f"--name={name}" for name in names))
         runs["release"] = [zkcred("release", registry, base, "--name=v1")[0]]
@@ -119,7 +119,7 @@ def _compared(rows: list[Row]) -> list[Row]:
 
 
 def _cells(settings: Settings) -> dict[str, Cell]:
-    return {size: partial(_measure, size, settings.pick(2, 5)) for size in _LAYERS}
+    return {size: partial(_measure, size, settings.pick(2, 5)) for size in LAYERS}
 
 
 EXPERIMENT = Experiment(
