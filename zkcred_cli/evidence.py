@@ -15,6 +15,7 @@ from zkcred_cli.options import (
     json_option,
     limit_options,
     open_parent,
+    open_suspect,
     parent_option,
     registry_argument,
 )
@@ -74,7 +75,6 @@ def judge(
     file: Path, suspect: Path | None, head: str, parent: Path | None, as_json: bool, limits: Limits
 ) -> None:
     """Replay the evidence in FILE, without the registry."""
-    from tracing import open_model
     from tracing.judgement.replay import answers_needed
 
     with shown():
@@ -87,7 +87,7 @@ def judge(
             ruling = tracing.judge(file, head=head, answers=answers, limits=limits)
         else:
             with (
-                open_model(suspect, limits=limits, suspect=True) as weights,
+                open_suspect(suspect, limits) as weights,
                 open_parent(parent, limits) as public,
             ):
                 ruling = tracing.judge(file, weights, head=head, parent=public, limits=limits)

@@ -41,6 +41,18 @@ strength_option = click.option(
 )
 
 
+def open_suspect(path: Path, limits: Limits) -> "ModelFile":
+    """Say what was left out of it, since that could be why nobody is named."""
+    from tracing import open_model
+
+    suspect = open_model(path, limits=limits, suspect=True)
+    if suspect.unread:
+        click.echo(f"Not all of the suspect was read: {suspect.unread[0]}", err=True)
+    elif skipped := suspect.skipped:
+        click.echo(f"Skipped {len(skipped):,}, such as {skipped[0]}", err=True)
+    return suspect
+
+
 def open_parent(path: Path | None, limits: Limits) -> "AbstractContextManager[ModelFile | None]":
     from tracing import open_model
 

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 import ml_adapters
-from tracing import Answers, Finding, Registry, open_model
+from tracing import Answers, Finding, Registry
 from tracing.budget import parse_budget
 from tracing.formats import Limits
 from tracing.formats.damage import Damage
@@ -22,6 +22,7 @@ from zkcred_cli.options import (
     graph_limit_options,
     json_option,
     open_parent,
+    open_suspect,
     parent_option,
     registry_argument,
 )
@@ -66,9 +67,7 @@ def trace(
         if suspect is None:
             finding = registry.trace(answers=observed, budget=level, parent=public)
         else:
-            with open_model(suspect, limits=limits, suspect=True) as weights:
-                if skipped := weights.skipped:
-                    click.echo(f"Skipped {len(skipped):,}, such as {skipped[0]}", err=True)
+            with open_suspect(suspect, limits) as weights:
                 if suspect.is_file() and detect(suspect, limits) in ("onnx", "ort"):
                     observed += ml_adapters.blackbox.onnx_answers(registry, suspect, limits=limits)
                 finding = registry.trace(weights, answers=observed, budget=level, parent=public)

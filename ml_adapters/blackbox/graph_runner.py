@@ -73,11 +73,20 @@ class LoadedGraph:
         inputs = self._session.get_inputs()
         return [[_ask(getattr, each, field) for field in fields] for each in inputs]
 
-    def run(self, name: str, batch: NDArray[Any], most_bytes: int) -> list[NDArray[Any]]:
-        outputs = list(map(_as_output, _ask(self._session.run, None, {name: batch})))
+    def run(self, name: str, batches: NDArray[Any], most_bytes: int) -> list[NDArray[Any]]:
+        """Each output for all the batches together."""
+        runs = [_ask(self._session.run, None, {name: batch}) for batch in batches]
+        by_output = zip(*(map(_as_output, run) for run in runs), strict=True)
+        outputs = [joined(parts, batches.shape[1]) for parts in by_output]
         if sum(output.nbytes for output in outputs) > most_bytes:
             raise MemoryError
         return outputs
+
+
+def joined(parts: Sequence[NDArray[Any]], rows: int) -> NDArray[Any]:
+    """The parts end to end, or a scalar unless each has `rows` rows of one shape."""
+    shape = (rows, *parts[0].shape[1:])
+    return np.concatenate(parts) if all(part.shape == shape for part in parts) else np.empty(())
 
 
 def _with_features(path: Path) -> Any:

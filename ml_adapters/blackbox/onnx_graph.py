@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ml_adapters.blackbox.graph_process import GraphProcess
+from ml_adapters.blackbox.graph_runner import joined
 from tracing import progress
 from tracing.extras import require
 from tracing.formats.limits import DEFAULT_LIMITS, Limits
@@ -68,21 +69,22 @@ class OnnxGraph:
             return []
         size = batch if isinstance(batch, int) and 0 < batch <= _LARGEST_BATCH else _BATCH
         arranged = arranged.astype(_FLOATS.get(dtype, dtype), copy=False)
-        starts = range(0, len(probes), size)
+        if size > _BATCH and size * arranged[0].nbytes > self._memory // 4:
+            return []
+        # Small batches are sent together, since a message costs more than a small model's run.
+        rows = size * math.ceil(min(_BATCH, len(probes)) / size)
+        starts = range(0, len(probes), rows)
         self._process.seconds += self._seconds_per_probe * max(len(probes), _BATCH)
         self._process.memory = self._memory + _MEMORY_PER_INPUT_BYTE * _BATCH * arranged[0].nbytes
         # The outputs are kept here, and copied once.
         request = {"input": name, "most_bytes": self._memory // 4 // len(starts)}
-        parts = []
+        replies = []
         for start in progress.track(starts, "Running the suspect"):
             # The last batch is filled up, since the graph may have a fixed size.
-            part = arranged.take(range(start, start + size), axis=0, mode="wrap")
-            parts.append(self._process.ask(request, [part])[1])
-        return [
-            np.concatenate(batches)[: len(probes)]
-            for batches in zip(*parts, strict=True)
-            if _has_a_row_for_each_probe(batches, size)
-        ]
+            part = arranged.take(range(start, start + rows), axis=0, mode="wrap")
+            replies.append(self._process.ask(request, [part.reshape(-1, size, *part.shape[1:])])[1])
+        outputs = (joined(parts, rows) for parts in zip(*replies, strict=True))
+        return [output[: len(probes)] for output in outputs if output.ndim]
 
 
 def _arranged(probes: Array, sides: Sequence[int | str | None]) -> Array | None:
@@ -100,8 +102,3 @@ def _arranged(probes: Array, sides: Sequence[int | str | None]) -> Array | None:
     if len(known) == len(sides) and math.prod(known) == probes[0].size:
         return probes.reshape(len(probes), *known)
     return None
-
-
-def _has_a_row_for_each_probe(batches: Sequence[Array], size: int) -> bool:
-    shape = (size, *batches[0].shape[1:])
-    return all(batch.shape == shape for batch in batches)

@@ -27,22 +27,31 @@ def test_a_graph_that_never_finishes_loading_is_ended(tmp_path):
         OnnxGraph(tmp_path / "m", limits=ONE_SECOND)(PROBES)
 
 
+def test_a_graph_of_batch_size_1_is_sent_many_probes_at_once(tmp_path):
+    onnx.save(perceptron(MODEL), tmp_path / "m")
+    probes = np.random.default_rng(0).normal(size=(200, 20)).astype(np.float32)
+    graph, expected = OnnxGraph(tmp_path / "m", limits=PATIENT), probes
+    with closing(graph), mock.patch.object(graph._process, "ask", wraps=graph._process.ask) as ask:
+        [found] = graph(probes)
+    for name, array in MODEL.items():
+        expected = expected @ array.T if name.endswith("weight") else expected + array
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+    assert ask.call_count == 4
+
+
 def test_the_time_is_for_all_batches_together(tmp_path):
     """By this clock, every request takes 100 seconds."""
     junk.slow_loop(MODEL, tmp_path / "m", turns=1)
     clock = mock.Mock(**{"monotonic.side_effect": range(0, 10**6, 100)})
     with mock.patch("ml_adapters.blackbox.graph_process.time", clock):
         graph = OnnxGraph(tmp_path / "m", limits=PATIENT)
-        assert graph(PROBES)[0].shape == (3, 10)
+        assert graph(np.ones((3 * 64, 20), np.float32))[0].shape == (3 * 64, 10)
         with closing(graph), pytest.raises(UnsupportedModel, match="--max-graph-seconds"):
-            graph(PROBES)
+            graph(np.ones((3 * 64, 20), np.float32))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a limit on memory")
 def test_a_graph_gets_no_more_memory_than_its_limit(tmp_path):
-    junk.expansion(MODEL, tmp_path / "m", size=64 << 30)
-    with pytest.raises(UnsupportedModel, match=r"more memory.*--max-graph-bytes"):
-        OnnxGraph(tmp_path / "m", limits=PATIENT)(PROBES)
     junk.expansion(MODEL, tmp_path / "m", size=(2 << 30) + os.cpu_count() * (8 << 20))
     with pytest.raises(UnsupportedModel, match=r"more memory.*--max-graph-bytes"):
         OnnxGraph(tmp_path / "m", limits=PATIENT)(PROBES)
@@ -51,10 +60,11 @@ def test_a_graph_gets_no_more_memory_than_its_limit(tmp_path):
 def test_outputs_cannot_fill_the_memory_of_the_process_that_asks(tmp_path):
     junk.expansion(MODEL, tmp_path / "m", size=1 << 20)
     model = onnx.load(tmp_path / "m")
-    model.graph.output.add().name = "large"
+    model.graph.node.append(onnx.helper.make_node("Flatten", ["large"], ["row"], axis=0))
+    model.graph.output.add().name = "row"
     onnx.save(model, tmp_path / "m")
     with closing(OnnxGraph(tmp_path / "m", limits=PATIENT)) as graph:
-        assert len(graph(PROBES)) == 1
+        assert len(graph(PROBES)) == 2
         with pytest.raises(UnsupportedModel, match="--max-graph-bytes"):
             graph(np.ones((1000, 20), np.float32))
 

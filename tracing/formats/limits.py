@@ -24,7 +24,7 @@ class Limits:
     max_tensors: int = 1_000_000
     max_unpacked_bytes: int = 128 << 20
     max_header_values: int = 1_000_000
-    max_graph_seconds: int = 5
+    max_graph_seconds: int = 4
     max_graph_bytes: int = 512 << 20
     # The files of a suspect folder share the limits on values and unpacked bytes equally.
     shared_by: int = 1

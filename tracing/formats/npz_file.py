@@ -21,6 +21,7 @@ from zkcred.arrays import Array, Model
 from zkcred.errors import UnsupportedModel
 
 _TWO_BYTES = np.dtype("V2")  # how NumPy saves bfloat16, for which it has no code
+_VALUES_PER_HEADER = 40  # each is Python's own syntax, which is slow to parse
 _LONGEST_HEADER = 12 + 10_000  # NumPy refuses a longer one, but only once it has read it all
 
 
@@ -28,6 +29,7 @@ def read_npz(contents: Contents) -> Callable[[], Layout]:
     archive = contents.resources.enter_context(open_archive(contents.path, contents.limits))
     members = archive.infolist()
     contents.count_tensors(len(members))
+    contents.count_values(_VALUES_PER_HEADER * len(members))
     if not contents.suspect:  # a base's text is unpacked too
         contents.check_unpacked(sum(member.file_size for member in members))
     arrays, texts, left_out = [], [], []

@@ -33,6 +33,7 @@ def open_model(
             raise MalformedInput(model.unread[0])
         if suspect and (line := unread_packing(model)):
             model.skipped.insert(0, line)
+            model.unread.append(line)
         if not model:
             cause = f" ({model.skipped[0]})" if model.skipped else ""
             raise MalformedInput(f"{path} holds no tensors{cause}; give a file of model weights")

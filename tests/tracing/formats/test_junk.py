@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from click.testing import CliRunner
 
 from benchmarks.support import junk
 from tests.registries import names, seeded_registry, small_model
@@ -19,6 +20,7 @@ from tracing.formats import Limits
 from tracing.formats.answers import read_answers
 from tracing.formats.torch import inert_pickle
 from zkcred.errors import MalformedInput
+from zkcred_cli.main import main
 
 # A twentieth of the default or so, and the junk is cut down to match.
 LIMITS = Limits(max_header_values=50_000, max_unpacked_bytes=8 << 20)
@@ -88,6 +90,16 @@ def test_the_base_among_junk_names_nobody(release, tmp_path):
         assert not release[0].trace(suspect).accused
 
 
+def test_the_command_says_what_went_unread_and_why_nothing_matched(release, tmp_path):
+    junk.empty_lists({"w": np.ones(2000)}, tmp_path / "leak", 100_000)
+    arguments = ["trace", release[0].path, tmp_path / "leak", "--max-header-values", 5000]
+    result = CliRunner().invoke(main, list(map(str, arguments)))
+    warning, error = result.stderr.splitlines()
+    assert (result.exit_code, warning[:31]) == (2, "Not all of the suspect was read")
+    assert "nothing was traced or charged" in error
+    assert "set --max-header-values to over 5000" in error
+
+
 def test_a_higher_limit_reads_what_went_unread(release, tmp_path):
     junk.empty_lists(release[1], tmp_path / "leak", 100_000)
     assert list(read(tmp_path / "leak", suspect=True)) == list(release[1])
@@ -109,7 +121,7 @@ def test_a_file_over_a_limit_does_not_stop_the_rest_of_its_folder(release, tmp_p
 
 def test_a_folder_of_any_depth_is_traced(release, tmp_path):
     registry, copy = release
-    junk.deep_folder(copy, tmp_path / "leak", 1100)
+    junk.deep_folder(copy, tmp_path / "leak")
     try:
         with open_model(tmp_path / "leak", suspect=True) as suspect:
             assert names(registry.trace(suspect).accused) == ["bob"]
