@@ -48,7 +48,9 @@ class FolderPlan:
         sets = [*self.models.values(), *(each for some in self.variants.values() for each in some)]
         kept = [each.index_file for each in sets if each.index_file]
         for path in self._small_tensor_files:
-            require_no_secret(path.read_bytes(), path)
+            # Describing it scans the values that can be read, and this scans any others.
+            if self._files.file(path).layout.left_out:
+                require_no_secret(path.read_bytes(), path)
             kept.append(path)
         spare = self._spare_bytes
         for path in self._others:
@@ -149,7 +151,7 @@ class FolderPlan:
         usual = dict(self.models)
         for path in list(self._others):
             specs = self._tensors_in(path)
-            if specs is None:
+            if not specs:
                 continue
             self._others.remove(path)
             named, prefix = path.name in self._named, self._prefix(path.parent)
@@ -170,14 +172,14 @@ class FolderPlan:
             else:
                 self._others.append(path)  # which leaves it out, or refuses the base
 
-    def _tensors_in(self, path: Path) -> dict[str, TensorSpec] | None:
-        """None unless it is in a format that copies are written in."""
+    def _tensors_in(self, path: Path) -> dict[str, TensorSpec]:
+        """None, unless it is in a format that copies are written in."""
         if not side_files.is_opaque(path):
-            return None
+            return {}
         try:
             return dict(self._files.file(path).specs)
         except ZkcredError:
-            return None
+            return {}
 
     def _is_training_state(self, path: Path, specs: dict[str, TensorSpec]) -> bool:
         return folder_files.is_training_state(path) or any(map(_MOMENT.search, specs))

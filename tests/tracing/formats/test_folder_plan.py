@@ -152,6 +152,14 @@ def test_a_secret_in_the_metadata_of_weights_gets_them_refused(tmp_path):
             copy_of(tmp_path / name)
 
 
+def test_a_secret_in_a_small_checkpoint_does_not_travel(folder):
+    torch.save({"api_key": "q7Zk29xLm"}, folder / "args.pt")
+    assert true_copy_of(folder)[1].left_out == ("args.pt",)
+    torch.save(SPEAKERS | {"api_key": "q7Zk29xLm"}, folder / "spk_dict.pt")
+    with pytest.raises(UnsupportedModel, match=r"spk_dict\.pt, 'api_key' holds a password"):
+        copy_of(folder)
+
+
 def test_odd_entries_stay_behind(folder):
     kept = files_in(folder)
     os.mkfifo(folder / "pipe.json")
