@@ -19,7 +19,7 @@ _LARGEST_BATCH = 4096
 _FLOATS = {"float": "float32", "double": "float64", "float16": "float16"}  # by ONNX's names
 _INTEGERS = {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)} | {"bool"}
 # What a real model needs grows with its size, so a graph gets this much beyond the limits.
-_SECONDS_PER_PROBE_AND_BYTE = 0.5e-9  # of the base: 22 ms for each image of a ResNet-18
+_LOADING_SECONDS_PER_BYTE = 30e-9  # of the base
 _MEMORY_PER_WEIGHT_BYTE = 4
 _MEMORY_PER_INPUT_BYTE = 64
 
@@ -43,10 +43,10 @@ class OnnxGraph:
         path = Path(path)
         weights = max(path.stat().st_size, base_bytes)
         self._memory = limits.max_graph_bytes + _MEMORY_PER_WEIGHT_BYTE * weights
-        self._seconds_per_probe = _SECONDS_PER_PROBE_AND_BYTE * base_bytes
+        self._base_bytes = base_bytes
         self._process = GraphProcess(path, features, limits)
         self._process.memory = self._memory
-        self._process.seconds += _BATCH * self._seconds_per_probe  # to load it
+        self._process.seconds += _LOADING_SECONDS_PER_BYTE * base_bytes
         try:
             self._inputs = self._process.ask({})[0]["inputs"]
         except BaseException:
@@ -74,7 +74,7 @@ class OnnxGraph:
         # Small batches are sent together, since a message costs more than a small model's run.
         rows = size * math.ceil(min(_BATCH, len(probes)) / size)
         starts = range(0, len(probes), rows)
-        self._process.seconds += self._seconds_per_probe * max(len(probes), _BATCH)
+        self._process.seconds += _seconds_earned(self._base_bytes, probes)
         self._process.memory = self._memory + _MEMORY_PER_INPUT_BYTE * _BATCH * arranged[0].nbytes
         # The outputs are kept here, and copied once.
         request = {"input": name, "most_bytes": self._memory // 4 // len(starts)}
@@ -85,6 +85,12 @@ class OnnxGraph:
             replies.append(self._process.ask(request, [part.reshape(-1, size, *part.shape[1:])])[1])
         outputs = (joined(parts, rows) for parts in zip(*replies, strict=True))
         return [output[: len(probes)] for output in outputs if output.ndim]
+
+
+def _seconds_earned(base_bytes: int, probes: Array) -> float:
+    """Up to 5 ms for each probe and MB. A network uses each weight more often on a larger input."""
+    milliseconds = min(0.1 * math.sqrt(probes[0].size), 5)
+    return milliseconds / 1000 * base_bytes / 1e6 * max(len(probes), _BATCH)
 
 
 def _arranged(probes: Array, sides: Sequence[int | str | None]) -> Array | None:

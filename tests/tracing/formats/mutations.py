@@ -67,6 +67,8 @@ def _checkpoint(zipped):
     others = [
         torch.quantize_per_tensor(weight, 0.1, 0, torch.qint8),
         torch.quantize_per_channel(weight, scales, zeros, 0, torch.qint8),
+        weight.to_sparse(),
+        weight.to_sparse_csr(),
     ]
     file = io.BytesIO()
     torch.save(

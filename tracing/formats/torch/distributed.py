@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracing.formats.contents import Contents, encodable
-from tracing.formats.damage import MOST_AXES, Damage, check_shape
+from tracing.formats.damage import Damage
 from tracing.formats.folder_files import is_confined, is_plain
 from tracing.formats.junk import Origin
 from tracing.formats.mapped_file import MappedFile
 from tracing.formats.torch import inert_pickle
 from tracing.formats.torch.inert_pickle import Call, PickledName
 from tracing.formats.torch.records import nested_checkpoint
-from tracing.formats.torch.tensors import STORAGE_CLASSES, UNTYPED, tensor_call
+from tracing.formats.torch.tensors import STORAGE_CLASSES, UNTYPED, size_of, tensor_call
 from tracing.models import TensorSpec, dtype_named, is_float
 from zkcred.arrays import Array
 from zkcred.errors import MalformedInput
@@ -57,7 +57,7 @@ def read_distributed(contents: Contents) -> None:
             continue
         try:
             contents.count_tensors(len(places[name]))
-            spec = TensorSpec(_dtype(_field(entry, "properties")), _size(_field(entry, "size")))
+            spec = TensorSpec(_dtype(_field(entry, "properties")), size_of(_field(entry, "size")))
             chunks = [_chunk(contents, corner, storage) for corner, storage in places[name]]
         except Damage as error:
             contents.reject(name, error)
@@ -73,15 +73,6 @@ def read_distributed(contents: Contents) -> None:
 def _field(node: Any, name: str) -> Any:
     state = node.state if isinstance(node, Call) else None
     return state.get(name) if isinstance(state, dict) else None
-
-
-def _size(node: Any) -> tuple[int, ...]:
-    match node:
-        case Call(function="torch.Size", arguments=[tuple() as size]) if len(size) <= MOST_AXES:
-            if all(type(length) is int for length in size):
-                check_shape(size)
-                return size
-    raise Damage("its shape is impossible")
 
 
 def _dtype(properties: Any) -> np.dtype[Any]:
@@ -104,7 +95,7 @@ def _chunk(contents: Contents, corner: Any, storage: Any) -> _StoredChunk:
         raise Damage(f"its data file {name[:200]!r} is missing; put it beside .metadata")
     if not 0 <= offset <= offset + length <= contents.file_sizes[path]:
         raise Damage(f"its data file {name!r} is truncated; copy or download it again")
-    return _StoredChunk(_size(corner), path, offset, length)
+    return _StoredChunk(size_of(corner), path, offset, length)
 
 
 def _load(contents: Contents, spec: TensorSpec, chunks: list[_StoredChunk]) -> Array:

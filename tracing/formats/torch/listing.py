@@ -11,6 +11,7 @@ from tracing.formats.junk import Origin
 from tracing.formats.limits import REAL_GROWTH
 from tracing.formats.torch.checkpoint_tree import suspect_tensors
 from tracing.formats.torch.inert_pickle import Call
+from tracing.formats.torch.sparse import SPARSE, SparseTensor, sparse_tensor
 from tracing.formats.torch.tensors import Checkpoint, StorageView, quantiser_of, strided_view
 from tracing.models import TensorSpec, dtype_named
 from zkcred.arrays import Array
@@ -42,6 +43,9 @@ class TensorListing:
         views: dict[str, StorageView] = {}
         for name, tensor in tensors:
             try:
+                if tensor.function == SPARSE and contents.suspect:
+                    self._add_sparse(name, sparse_tensor(checkpoint, tensor))
+                    continue
                 view, quantiser = checkpoint.checked_view(tensor), quantiser_of(tensor)
             except Damage as error:
                 contents.reject(name, error)
@@ -69,6 +73,13 @@ class TensorListing:
                 if size % dtype.itemsize == 0 and size < MOST_ELEMENTS:
                     view = strided_view(key, dtype, 0, [size // dtype.itemsize], [1])
                     self.add_view(f"storage {key} as {dtype.name}", checkpoint, view)
+
+    def _add_sparse(self, name: str, sparse: SparseTensor) -> None:
+        checkpoint, unpacked = sparse.checkpoint, sparse.spec.nbytes
+        for view in (sparse.values, *sparse.places):
+            unpacked += max(view.spec.nbytes, checkpoint.sizes[view.storage])
+        self._contents.add(name, sparse.spec, sparse.load, unpacked)
+        self._listed.append((checkpoint, sparse.values))
 
     def _add(
         self,

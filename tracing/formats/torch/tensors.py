@@ -169,6 +169,16 @@ def strided_view(
     return StorageView(key, spec, offset, tuple(strides), False, False, span)
 
 
+def size_of(node: Any) -> tuple[int, ...]:
+    """The lengths in a pickled `torch.Size`."""
+    match node:
+        case Call(function="torch.Size", arguments=[tuple() as size]) if len(size) <= MOST_AXES:
+            if all(type(length) is int for length in size):
+                check_shape(size)
+                return size
+    raise Damage("its shape is impossible")
+
+
 def quantiser_of(tensor: Call) -> tuple[Any, Any, int] | None:
     """A quantised tensor's scale and zero point (numbers or tensors), and their axis."""
     if not tensor.function.endswith("qtensor"):

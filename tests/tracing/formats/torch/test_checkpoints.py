@@ -158,12 +158,19 @@ def test_a_whole_module_is_read_as_a_suspect_and_refused_as_a_base(save, module,
         open_model(path)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse")
 def test_neither_a_decoy_nor_junk_hides_a_suspect(save):
     cycle, doubling, real = [], [torch.ones(1)], torch.arange(6.0).reshape(2, 3)
     cycle.append(cycle)
     for _ in range(60):
         doubling = [doubling, doubling]
-    junk = {"cycle": cycle, (1, 2): {3}, "\udc80": real, "sparse": real.to_sparse(), "x": doubling}
+    junk = {
+        "cycle": cycle,
+        (1, 2): {3},
+        "\udc80": real,
+        "sparse": real.to_sparse_bsr(1),
+        "x": doubling,
+    }
     path = save({"state_dict": {"w": torch.zeros(2, 3)}, "optimizer": {"w": real}, **junk})
     with open_model(path, suspect=True) as suspect:
         assert np.array_equal(suspect["optimizer.w"], real)

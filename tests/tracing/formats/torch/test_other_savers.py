@@ -116,6 +116,16 @@ def test_a_frozen_script_holds_its_weights_as_constants(module, tmp_path):
         assert any(np.array_equal(array, weight) for array in found)
 
 
+@pytest.mark.parametrize("form", ["to_sparse", "to_sparse_csr", "to_sparse_csc"])
+def test_a_pruned_weight_that_was_saved_sparse_is_made_dense(module, tmp_path, form):
+    weight = module[0].weight.detach().relu()
+    weight[3], weight[:, 0] = 0, 0
+    torch.save({"w": getattr(weight, form)()}, tmp_path / "m")
+    assert np.array_equal(read(tmp_path / "m", suspect=True)["w"], weight)
+    with pytest.raises(MalformedInput, match="save it as a dense tensor"):
+        open_model(tmp_path / "m")
+
+
 def test_a_base_may_lack_checksums_but_not_fail_one(module, tmp_path):
     without_checksums(module, tmp_path / "m")
     assert_same(read(tmp_path / "m"), as_model(module.state_dict()))
