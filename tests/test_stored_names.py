@@ -23,6 +23,8 @@ RECORDS = {
     "receipted": "release name digest head proof public_key salt",
     "round": "release number base",
     "patterned": "release name commitment salt",
+    "sealed": "release name request commitment proof package salt",
+    "seal-read": "case release name request secret salt",
     "probed": "release carrier count labels digest",
     "charged": "case budget suspect observations finding spent",
     "annotated": "case leads helping_slots salt",
@@ -36,7 +38,7 @@ FINDING = """converted
 case release verdict budget accused leads readings carrier probes name tail decoder
 score threshold bound reason share capacity issued positions erased coverage unit read total fit
 notes thresholds innocent points suspect size digest basis numbers_to_forge copies date receipt
-cautions round reader readers parent"""
+cautions seals round reader readers parent"""
 # For each carrier, its settings and its arrays.
 CARRIERS = {
     "spread": ("version sites", "scales"),

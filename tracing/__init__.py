@@ -8,6 +8,9 @@ if TYPE_CHECKING:
     from tracing.federation import Federation as Federation
     from tracing.formats import open_model as open_model
     from tracing.formats import write_model as write_model
+    from tracing.formats.sealed_model import unseal as unseal
+    from tracing.judgement.public import PublicJudgement as PublicJudgement
+    from tracing.judgement.public import judge_public as judge_public
     from tracing.judgement.replay import Judgement as Judgement
     from tracing.judgement.replay import judge as judge
     from tracing.records.finding import Finding as Finding
@@ -23,11 +26,14 @@ export_lazily(
     Federation="tracing.federation",
     Finding="tracing.records.finding",
     Judgement="tracing.judgement.replay",
+    PublicJudgement="tracing.judgement.public",
     Receipt="tracing.records.receipts",
     Registry="tracing.registry.registry",
     Release="tracing.registry.release",
     Verdict="tracing.records.finding",
     judge="tracing.judgement.replay",
+    judge_public="tracing.judgement.public",
     open_model="tracing.formats",
+    unseal="tracing.formats.sealed_model",
     write_model="tracing.formats",
 )

@@ -22,7 +22,7 @@ from zkcred.lazy import export_lazily
 from zkcred.model_digest import ModelHasher, digest
 
 if TYPE_CHECKING:
-    from zkcred import identity
+    from zkcred import identity, seals
 
 __all__ = [
     "BudgetSpent",
@@ -41,7 +41,8 @@ __all__ = [
     "digest",
     "identity",
     "login",
+    "seals",
     "verify_all",
 ]
 
-export_lazily(__name__, identity="zkcred.identity")
+export_lazily(__name__, identity="zkcred.identity", seals="zkcred.seals")

@@ -22,6 +22,7 @@ class Purpose(Enum):
     LOGIN = "login"
     RECEIPT = "receipt"
     IDENTITY = "identity"
+    SEAL = "seal"
 
 
 def _parameters_of(payload: bytes, kind: Kind, source: str) -> Parameters:
@@ -139,7 +140,7 @@ class SecretKey:
 
     def export(self, *, passphrase: str | None = None) -> str:
         """Return the secret as one line of text, encrypted if there is a passphrase."""
-        payload = bytes([self._public_key.parameters.category]) + self._seed
+        payload = self._payload()
         if passphrase is None:
             return _keytext.encode(Kind.SECRET, payload)
         return _keytext.encode(Kind.LOCKED, _keytext.lock(payload, passphrase))
@@ -164,6 +165,13 @@ class SecretKey:
         return _proof.prove(
             public.parameters, bytes(public)[1:], self._witness, statement, os.urandom(32)
         )
+
+    def _derive(self, label: str, *fields: bytes) -> bytes:
+        """A secret for one use, from which nothing of this key can be learnt."""
+        return labelled_hash(label, self._payload(), *fields, size=32)
+
+    def _payload(self) -> bytes:
+        return bytes([self._public_key.parameters.category]) + self._seed
 
     def __repr__(self) -> str:
         return f"<SecretKey for {self._public_key.fingerprint}>"

@@ -91,17 +91,44 @@ def release(
 @click.argument("version", metavar="V")
 @click.option("--to", metavar="NAME", help="The recipient.")
 @click.option(
-    "--all", "everyone", is_flag=True, help="Write OUT/NAME.<ext> for all but the revoked."
+    "--all",
+    "everyone",
+    is_flag=True,
+    help="Write OUT/NAME.<ext> for all but the revoked and the sealed.",
+)
+@click.option("--request", type=PATH, help="Write the sealed package that answers this request.")
+@click.option(
+    "--again", is_flag=True, help="Seal for a recipient who has another copy of V already."
 )
 @click.option("-o", "--output", metavar="OUT", required=True, type=PATH)
 @force_option
 def issue(
-    folder: Path, version: str, to: str | None, everyone: bool, output: Path, force: bool
+    folder: Path,
+    version: str,
+    to: str | None,
+    everyone: bool,
+    request: Path | None,
+    again: bool,
+    output: Path,
+    force: bool,
 ) -> None:
     """Write fingerprinted copies of the release V."""
-    if (to is not None) == everyone:
-        raise click.UsageError("Give either --to NAME or --all.")
-    source = Registry.open(folder).get_release(version)
+    if [to is not None, everyone, request is not None].count(True) != 1:
+        raise click.UsageError("Give either --to NAME, --all or --request REQUEST.")
+    if again and request is None:
+        raise click.UsageError("--again goes with --request.")
+    registry = Registry.open(folder)
+    source = registry.get_release(version)
+    if request is not None:
+        from zkcred.seals import SealRequest
+
+        asked = SealRequest.load(request)
+        recipient = registry.recipient_for(asked.public_key)
+        with shown():
+            digest = source.seal(asked, output, again=again, overwrite=force)
+        name = recipient.name if recipient else asked.public_key.fingerprint
+        click.echo(f"Sealed {source.name} for {name}: {output}, with digest {digest.hex()}")
+        return
     if to is not None:
         with shown():
             source.save(to, output, overwrite=force)

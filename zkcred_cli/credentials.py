@@ -63,6 +63,7 @@ def prove(key: Path, model: Path, context: str, output: Path, force: bool, limit
     require_free(output, overwrite=force)
     if output.exists() and any(output.samefile(source) for source in (key, model)):
         raise zkcred.MalformedInput(f"{output} is an input of this proof; choose another path")
+    refuse_sealed_copy(model, key, limits)
     with open_model(model, limits=limits) as state:
         secret_key, digest = load_secret_key(key), zkcred.digest(state)
     write_bytes(output, secret_key.prove(digest, context=_encode(context)), overwrite=force)
@@ -89,6 +90,13 @@ def verify(proof: Path, public: Path, model: Path, context: str, limits: Limits)
             raise zkcred.MalformedInput(f"{proof}: {error}") from error
         raise
     click.echo(f"Valid: the holder of {public} made this proof for this model and context.")
+
+
+def refuse_sealed_copy(model: Path, key: Path, limits: Limits) -> None:
+    """Nothing that is signed may depend on a sealed copy that was opened with this key."""
+    from tracing.formats.sealed_model import require_no_sealed_copy
+
+    require_no_sealed_copy(model, zkcred.seals.records_beside(key), limits)
 
 
 def load_secret_key(path: Path) -> zkcred.SecretKey:

@@ -22,6 +22,8 @@ _MODULES = {
     "release": "copies",
     "issue": "copies",
     "deliver": "copies",
+    "request": "seals",
+    "unseal": "seals",
     "trace": "trace",
     "probes": "trace",
     "evidence": "evidence",

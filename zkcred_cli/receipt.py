@@ -8,7 +8,7 @@ import tracing
 from tracing.formats import Limits
 from tracing.records.receipts import MAX_BYTES, parse_head
 from zkcred.outputs import require_free, write_bytes
-from zkcred_cli.credentials import load_secret_key
+from zkcred_cli.credentials import load_secret_key, refuse_sealed_copy
 from zkcred_cli.options import PATH, force_option, limit_options, registry_argument
 
 
@@ -19,7 +19,7 @@ def receipt() -> None:
 
 @receipt.command()
 @click.option("--key", required=True, type=PATH, help="The recipient's secret key.")
-@click.option("--model", required=True, type=PATH, help="The copy, as it was received.")
+@click.option("--model", required=True, type=PATH, help="The copy or package, as it came.")
 @click.option("--head", required=True, metavar="HEX", help="The operator's `zkcred head`.")
 @click.option("-o", "--output", metavar="RECEIPT", required=True, type=PATH)
 @force_option
@@ -28,6 +28,7 @@ def sign(key: Path, model: Path, head: str, output: Path, force: bool, limits: L
     """Sign for a copy and for the log's head."""
     require_free(output, overwrite=force)
     parse_head(head)
+    refuse_sealed_copy(model, key, limits)
     signed = tracing.Receipt.sign_file(load_secret_key(key), model, head, limits=limits)
     write_bytes(output, signed.to_bytes(), overwrite=force)
     click.echo(f"Wrote {output}. Send it to the operator, and keep the head.")

@@ -2,7 +2,7 @@
 
 import math
 import pydoc
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
@@ -40,8 +40,8 @@ def features(settings: Settings) -> list[Row]:
     return [{"copy, %": e, "int8, %": rounding, "ratio": e / rounding} for e in errors]
 
 
-@torch.no_grad()
-def perplexity(settings: Settings) -> list[Row]:
+def help_passages(count: int) -> torch.Tensor:
+    """Passages of 256 of GPT-2's tokens, each a batch of its own."""
     from transformers import AutoTokenizer
 
     # Not the language reference, on which the mark's strength was chosen.
@@ -50,8 +50,12 @@ def perplexity(settings: Settings) -> list[Row]:
     text = " ".join(" ".join(manuals).replace("|", " ").split())
     tokens = AutoTokenizer.from_pretrained(pretrained.GPT2)(text, verbose=False)["input_ids"]
     passages = torch.tensor(tokens[: len(tokens) // 256 * 256]).reshape(-1, 1, 256)
-    count = settings.pick(32, 128)
-    passages = passages[:: len(passages) // count][:count]
+    return passages[:: len(passages) // count][:count]
+
+
+@torch.no_grad()
+def perplexity(settings: Settings, issue: Callable[[Model], Model] = issued) -> list[Row]:
+    passages = help_passages(settings.pick(32, 128))
 
     def run(state: Model) -> float:
         network = pretrained.gpt2(state)
@@ -59,7 +63,7 @@ def perplexity(settings: Settings) -> list[Row]:
 
     base = pretrained.weights(pretrained.GPT2)
     clean = run(base)
-    marked = [run(issued(base)) for _ in range(settings.pick(5, 10))]
+    marked = [run(issue(base)) for _ in range(settings.pick(5, 10))]
     return [{"base": clean, "copy": each, "change, %": 100 * (each / clean - 1)} for each in marked]
 
 

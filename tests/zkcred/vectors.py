@@ -17,10 +17,14 @@ def load():
 
 def proof_of(case):
     """A case's file, after its edits."""
-    proof = bytearray((FOLDER / case["file"]).read_bytes())
-    for edit in case.get("edits", []):
-        proof[edit["at"] : edit["at"] + edit["remove"]] = bytes.fromhex(edit["insert"])
-    return bytes(proof)
+    return edited((FOLDER / case["file"]).read_bytes(), case.get("edits", []))
+
+
+def edited(original, edits):
+    data = bytearray(original)
+    for edit in edits:
+        data[edit["at"] : edit["at"] + edit["remove"]] = bytes.fromhex(edit["insert"])
+    return bytes(data)
 
 
 def _edit(at, remove, insert=b""):

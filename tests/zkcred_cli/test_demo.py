@@ -40,9 +40,12 @@ def test_trained_stations_are_traced_and_the_printed_command_convinces_a_judge(
     for phrase in ("simulated signals", "All ten proofs verify", "certified-attribute", CAUGHT):
         assert phrase in output
     assert "station-" in (tmp_path / "it's kept" / "report.html").read_text()
-    status, output = run(*shlex.split(output.partition("To be the judge: zkcred")[2]))
-    assert status == 0
-    assert "derives from" in output
+    commands = output.partition("To be the judge: zkcred")[2]
+    replay, _, public = commands.partition("To check the public proof: zkcred")
+    for command, phrase in ((replay, "derives from"), (public, "was disclosed")):
+        status, output = run(*shlex.split(command))
+        assert status == 0
+        assert phrase in output
 
 
 def test_a_given_model_skips_training_and_leaves_nothing_behind(tmp_path, monkeypatch):
@@ -61,7 +64,14 @@ def test_without_torch_it_names_the_install_command_and_tells_the_rest():
     done = subprocess.run([sys.executable, "-c", code, "demo"], capture_output=True, text=True)
     output = " ".join(done.stdout.split())
     assert done.returncode == 0, done.stderr
-    for phrase in ("Training is skipped", 'pip install ".[torch]"', "verifies", "A judge", CAUGHT):
+    for phrase in (
+        "Training is skipped",
+        'pip install ".[torch]"',
+        "verifies",
+        "Anyone can",
+        CAUGHT,
+        "A judge",
+    ):
         assert phrase in output
 
 

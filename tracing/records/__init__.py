@@ -171,6 +171,27 @@ class Patterned(Private, frozen=True, tag="patterned"):
     commitment: str
 
 
+class Sealed(Private, frozen=True, tag="sealed"):
+    """The recipient's request for a sealed copy got the package with this digest, and no other."""
+
+    release: str
+    name: str
+    request: str  # its id
+    commitment: str  # to the recipient's secret
+    proof: str  # the hash of the signed request
+    package: str
+
+
+class SealRead(Private, frozen=True, tag="seal-read"):
+    """The suspect of this case gave away the secret of this request."""
+
+    case: str
+    release: str
+    name: str
+    request: str
+    secret: str
+
+
 class Probed(_Record, frozen=True, tag="probed"):
     """Probes with this digest were handed out, to be put to a suspect."""
 
@@ -245,7 +266,7 @@ class Reconciled(_Record, frozen=True, tag="reconciled"):
 Record: TypeAlias = (
     Created | Upgraded | Enrolled | Revoked | Rekeyed | Released | Issued | Copied | Receipted
     | Studied | Probed | Charged | CaseNotes | KeyDisclosed | Demoted | RolledBack | Reconciled
-    | RoundBegun | Patterned | Hidden
+    | RoundBegun | Patterned | Sealed | SealRead | Hidden
 )  # fmt: skip
 
 decode_record = msgspec.json.Decoder[Record](Record).decode

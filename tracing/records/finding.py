@@ -48,6 +48,17 @@ _IDENTICAL = {
         "the copy gave could explain that only if every weight was rebuilt from them exactly."
     ),
 }
+# For a seal that was read, and for one that was not.
+_SEALS = {
+    True: (
+        "It gives away the secret in the seal of {names}, so there is a public proof that needs no "
+        "trust in the operator."
+    ),
+    False: (
+        "No seal could be read for {names}, so there is no public proof of that. A certificate "
+        "can still be judged on confidential evidence."
+    ),
+}
 
 
 class SuspectFile(msgspec.Struct, frozen=True):
@@ -143,6 +154,13 @@ class Reading(_Sourced, frozen=True):
         return lowest_threshold(self.thresholds)
 
 
+class SealOutcome(msgspec.Struct, frozen=True):
+    """Whether the suspect gave away the secret of a named recipient who has a sealed copy."""
+
+    name: str
+    read: bool
+
+
 class Finding(msgspec.Struct, frozen=True):
     """`accused` holds certified names only. `release` is theirs, or else the best fit."""
 
@@ -155,6 +173,7 @@ class Finding(msgspec.Struct, frozen=True):
     readings: tuple[Reading, ...]
     suspect: SuspectFile | None = None
     cautions: tuple[str, ...] = ()  # what else the log holds that bears on the certificates
+    seals: tuple[SealOutcome, ...] = ()
 
     def __repr__(self) -> str:
         accused, leads = ([entry.name for entry in named] for named in (self.accused, self.leads))
@@ -203,6 +222,9 @@ class Finding(msgspec.Struct, frozen=True):
                 "No recipient's mark was found strongly enough to certify. "
                 "This does not show that nobody leaked."
             )
+        for read, sentence in _SEALS.items():
+            if names := [seal.name for seal in self.seals if seal.read == read]:
+                sentences.append(sentence.format(names=_listed(names)))
         return " ".join(sentences)
 
 

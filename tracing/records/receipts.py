@@ -33,7 +33,10 @@ class Receipt:
     def sign_file(
         cls, key: zkcred.SecretKey, path: PathLike, head: str, *, limits: Limits = DEFAULT_LIMITS
     ) -> "Receipt":
-        """Sign for a file or folder as it was received, in any format."""
+        """Sign for a file or folder as it was received, in any format, or for a package."""
+        if zkcred.seals.is_package(path):
+            with Path(path).open("rb") as package:
+                return cls.sign(key, zkcred.seals.package_digest(package), head)
         return cls.sign(key, file_digest(Path(path), limits), head)
 
     def verify(self, public_key: zkcred.PublicKey) -> None:

@@ -28,10 +28,15 @@ class SavedCopies(NamedTuple):
 def save_all(store: Store, release: "Release", folder: Path, overwrite: bool) -> SavedCopies:
     """Refuses before the first copy is written if any would be refused."""
     with store.reading() as log:
-        names = [recipient.name for recipient in log.recipients() if not recipient.revoked]
+        twins = {each.name for each in log.all(records.Released, base=release.terms.base)}
+        sealed = {each.name for each in log.all(records.Sealed) if each.release in twins}
+        served = (each for each in log.recipients() if not each.revoked)
+        names = [recipient.name for recipient in served if recipient.name not in sealed]
         copies = log.all(records.Copied, release=release.name)
     if not names:
-        raise MalformedInput("there is nobody to issue to; see `zkcred enroll`")
+        raise MalformedInput(
+            "there is nobody to issue to but the revoked and the sealed; see `zkcred enroll`"
+        )
     release.admit(names[-1])  # the last to be enrolled is the first not to fit
     store.require_outside(folder)
     folder.mkdir(parents=True, exist_ok=True)

@@ -8,7 +8,14 @@ from msgspec.structs import replace
 from tracing import records
 from tracing.records.certified_rounds import premises
 from tracing.records.doubts import KINDS, Doubts
-from tracing.records.finding import CopyRecord, Finding, SuspectFile, verdict_for
+from tracing.records.finding import (
+    CopyRecord,
+    Finding,
+    Named,
+    SealOutcome,
+    SuspectFile,
+    verdict_for,
+)
 from tracing.registry.database import LogDamage
 from tracing.registry.log import Log
 from tracing.registry.release import Release
@@ -69,6 +76,16 @@ def shown_finding(store: Store, log: Log, releases: Sequence[Release], case: str
         leads=tuple(replace(e, copies=_copies(log, e.release, e.name)) for e in leads),
         suspect=finding.suspect or SuspectFile(None, None, suspect),
         cautions=tuple(dict.fromkeys(cautions)),
+        seals=_seals(log, case, [*finding.accused, *leads]),
+    )
+
+
+def _seals(log: Log, case: str, named: Sequence[Named]) -> tuple[SealOutcome, ...]:
+    read = {each.name for each in log.all(records.SealRead, case=case)}
+    return tuple(
+        SealOutcome(entry.name, entry.name in read)
+        for entry in named
+        if entry.name in read or log.all(records.Sealed, release=entry.release, name=entry.name)
     )
 
 

@@ -78,6 +78,13 @@ def investigate(
                 if notes.leads or notes.helping_slots:
                     log.append(notes)
             shown = shown_finding(store, log, releases, name)
+            any_sealed = log.last(records.Sealed) is not None
+    if any_sealed:
+        from tracing.registry.seal_secrets import read_seals
+
+        read_seals(store, releases, shown, readouts)
+        with store.reading() as log:
+            shown = shown_finding(store, log, releases, name)
     return msgspec.structs.replace(shown, suspect=identity)  # a stored case may name another file
 
 

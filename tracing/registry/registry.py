@@ -360,6 +360,15 @@ class Registry:
 
         return disclose(self._store, self.releases(), case, Path(path), overwrite)
 
+    def public_evidence(self, case: str, path: PathLike, *, overwrite: bool = False) -> list[str]:
+        """Write the secrets that a case read from seals, for anyone to judge, and return whose.
+
+        It holds no weight, secret key or name, and changes nothing in the registry.
+        """
+        from tracing.registry.seal_secrets import write_public_evidence
+
+        return write_public_evidence(self._store, case, Path(path), overwrite)
+
     def closed_by_evidence(self, case: str) -> list[str]:
         """The case's releases of format 1, whose evidence must hold the whole key."""
         from tracing.registry.disclosure import releases_to_open

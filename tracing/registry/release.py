@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from tracing.codes import Code
 from tracing.formats import DEFAULT_LIMITS, Layout, Limits, layout_for, open_stored, write_model
 from tracing.records.keyed_release import KeyedRelease
 from tracing.records.suspects import shown_name
+from tracing.registry import sealing
 from tracing.registry.batches import SavedCopies, save_all
 from tracing.registry.log import Log, Recipient
 from tracing.registry.run_log import RunLog
@@ -23,6 +24,11 @@ from zkcred.arrays import Array, Model
 from zkcred.errors import MalformedInput, UnsupportedModel, ZkcredError
 from zkcred.model_digest import digest
 from zkcred.outputs import PathLike, staged, sync_all
+
+if TYPE_CHECKING:
+    from tracing.carriers.seal.carrier import SealCarrier
+    from tracing.carriers.spread.carrier import SpreadCarrier
+    from zkcred.seals import SealRequest
 
 Writer: TypeAlias = Callable[[Model, Layout | None, Path], None]
 
@@ -51,7 +57,7 @@ class Release(KeyedRelease):
     def admit(self, name: str) -> Recipient:
         """Return the recipient, or raise what issuing to it would raise."""
         with self._store.reading() as log:
-            return self._admit(log, name)
+            return self._admit_unsealed(log, name)
 
     def issue(
         self, name: str, *, embedders: Mapping[str, Embedder] | None = None
@@ -99,7 +105,7 @@ class Release(KeyedRelease):
         return hasher.digest()
 
     def save_all(self, folder: PathLike, *, overwrite: bool = False) -> SavedCopies:
-        """`save` a copy as `folder/NAME.<ext>` for everyone who is not revoked.
+        """`save` a copy as `folder/NAME.<ext>` for everyone but the revoked and the sealed.
 
         A copy that is there already is checked and kept. `overwrite` replaces anything else.
         """
@@ -116,6 +122,58 @@ class Release(KeyedRelease):
         converted = checked_digest(self._store, self, recipient, Path(path), limits)
         self.record_copy(recipient, converted, shown_name(Path(path)))
         return converted
+
+    def seal(
+        self,
+        request: "SealRequest",
+        path: PathLike,
+        *,
+        again: bool = False,
+        overwrite: bool = False,
+        embedders: Mapping[str, Embedder] | None = None,
+    ) -> bytes:
+        """Stream the package that answers `request` to `path`, and return its digest.
+
+        One request always gets the same package. `again` allows one for a recipient that already
+        has another package, or an unsealed copy, of this release.
+        """
+
+        def admit(log: Log) -> Recipient:
+            recipient = sealing.requester(log, self._store.doubts(log), self.terms, request, again)
+            return self._admit(log, recipient.name)
+
+        self._store.require_outside(path)
+        carrier = self.seal_carrier()
+        with staged(path, overwrite=overwrite) as draft:
+            with self._store.reading() as log:
+                recipient = admit(log)
+            marked, embeddings = self.mark(recipient.slot, embedders)
+            with self._store.writing() as log:  # a crash can leave the draft behind
+                self._log_issue(log, admit(log))
+            with draft.open("wb") as file:
+                package = carrier.write_package(file, request, marked, self.layout)
+            self._read_back(recipient, embeddings, marked)
+            with self._store.writing() as log:
+                admit(log)  # another process may have served this recipient meanwhile
+                sealing.record_package(log, self.name, recipient.name, request, package)
+        return package
+
+    def seal_carrier(self) -> "SealCarrier":
+        """Its key is not derived from the release's, which evidence of format 1 discloses."""
+        from tracing.carriers.seal.carrier import SealCarrier
+
+        if "spread" not in self.kinds:
+            raise UnsupportedModel(
+                f"a seal needs the spread carrier, which {self.name} lacks; "
+                "seal a release that has the default mark"
+            )
+        key = self._store.derive("seal", self.terms.key_commitment)
+        return SealCarrier(cast("SpreadCarrier", self.carrier("spread")), key)
+
+    def _admit_unsealed(self, log: Log, name: str) -> Recipient:
+        recipient = self._admit(log, name)
+        sealing.require_unsealed(log, self.terms, recipient.name)
+        return recipient
 
     def _admit(self, log: Log, name: str) -> Recipient:
         recipient = log.recipient(name)
@@ -164,12 +222,15 @@ class Release(KeyedRelease):
     def record_copy(self, recipient: Recipient, copy: bytes | None, converted: str = "") -> None:
         """Log that the recipient's row is issued and, if it is known, the digest of a copy."""
         with self._store.writing() as log:
-            self._admit(log, recipient.name)  # it may have been revoked, or the release closed
-            if not log.was_issued(self.name, recipient.slot):
-                row, key = self.row_id(recipient.slot), recipient.public_key
-                log.append(records.Issued(self.name, recipient.name, row, key))
+            self._admit_unsealed(log, recipient.name)  # that may have changed meanwhile
+            self._log_issue(log, recipient)
             if copy and recipient.slot not in log.holders(copy.hex()):
                 log.append(records.Copied(self.name, recipient.name, copy.hex(), converted))
+
+    def _log_issue(self, log: Log, recipient: Recipient) -> None:
+        if not log.was_issued(self.name, recipient.slot):
+            row, key = self.row_id(recipient.slot), recipient.public_key
+            log.append(records.Issued(self.name, recipient.name, row, key))
 
 
 def _require_written(draft: Path, expected: bytes, marked: Model, path: PathLike) -> None:

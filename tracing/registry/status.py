@@ -14,6 +14,7 @@ from tracing.registry.cases import committed_text, current_finding
 from tracing.registry.database import damaged
 from tracing.registry.log import Log
 from tracing.registry.release import Release
+from tracing.registry.sealing import stored_request
 from tracing.registry.store import RUNS, Store
 
 
@@ -105,6 +106,8 @@ def verify(folder: Path) -> None:
         studies = log.all(records.Studied)
         for charge in charges:
             committed_text(store, log, charge)
+        for sealed in log.all(records.Sealed):
+            stored_request(log, sealed)
         for receipt in log.all(records.Receipted):
             if records.proof_hash(log.proof(receipt.proof) or b"") != receipt.proof:
                 raise damaged(store.folder, f"a receipt of {receipt.name!r} has changed")

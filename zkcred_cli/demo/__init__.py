@@ -21,7 +21,10 @@ from zkcred_cli.options import PATH, limit_options
 @click.option("-o", "--output", metavar="FOLDER", type=PATH, help="A new folder for the files.")
 @limit_options
 def demo(model: Path | None, output: Path | None, limits: Limits) -> None:
-    """Watch ten stations get a model, three leak it, and a judge confirm the trace."""
+    """Watch ten stations get a model, three leak it, and a judge confirm the trace.
+
+    It ends with a sealed copy, whose leak anyone can prove without trusting the operator.
+    """
     from zkcred_cli.demo.story import tell
 
     steps, width = itertools.count(1), min(100, shutil.get_terminal_size().columns)
@@ -51,3 +54,7 @@ def demo(model: Path | None, output: Path | None, limits: Limits) -> None:
         evidence, leak = (str(output / path.name) for path in (outcome.evidence, outcome.leak))
         replay = ["zkcred", "judge", evidence, "--suspect", leak, "--head", outcome.head]
         click.echo(f"To be the judge: {shlex.join(replay)}")
+    if outcome.public:
+        proof, key = (str(output / path.name) for path in outcome.public)
+        check = ["zkcred", "judge", proof, "--recipient", key]
+        click.echo(f"To check the public proof: {shlex.join(check)}")

@@ -1,4 +1,4 @@
-"""The story that `zkcred demo` tells: ten stations, three colluders, a trace and a judge."""
+"""The story that `zkcred demo` tells: three colluders and a judge, and then a public proof."""
 
 import secrets
 from collections.abc import Callable, Mapping
@@ -17,6 +17,7 @@ from tracing.extras import MissingExtra
 from tracing.formats import Limits
 from zkcred.arrays import Model
 from zkcred.outputs import write_bytes
+from zkcred_cli.demo.sealed_ending import PublicProof, prove_in_public
 
 STATIONS = [f"station-{number:02}" for number in range(1, 11)]
 ROUNDS = 20
@@ -36,6 +37,7 @@ class Ending:
     head: str
     leak: Path
     evidence: Path | None
+    public: PublicProof | None
 
 
 def tell(folder: Path, say: Say, model: Model | None, limits: Limits) -> Ending:
@@ -77,7 +79,8 @@ def tell(folder: Path, say: Say, model: Model | None, limits: Limits) -> Ending:
     say(f"Drawn at random, {', '.join(colluders)} average their copies and leak that in 8 bits.")
 
     accused, evidence = _investigate(registry, leak, head, limits, say)
-    return Ending(colluders, accused, head, leak, evidence)
+    public = prove_in_public(registry, release, leak.with_stem("second-leak"), say, limits)
+    return Ending(colluders, accused, head, leak, evidence, public)
 
 
 def _train(

@@ -39,6 +39,10 @@ def is_plain_call(node: Any) -> bool:
     )
 
 
+def is_plain_name(dotted: str) -> bool:
+    return dotted in _CALLS or bool(_NAME.fullmatch(dotted))
+
+
 class PlainValue:
     """What one entry of a checkpoint holds. `step` is called for each value that is looked at."""
 

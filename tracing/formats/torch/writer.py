@@ -5,6 +5,7 @@ The pickle names only what `torch.load(weights_only=True)` allows.
 
 import math
 import pickle
+import pickletools
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,10 +13,11 @@ from typing import Any
 
 from tracing.formats import Layout
 from tracing.formats.archive import new_member
+from tracing.formats.damage import parsed
 from tracing.formats.mapped_file import MappedFile
 from tracing.formats.model_file import raw_bytes
 from tracing.formats.torch.inert_pickle import Call, PickledName, PickledOrderedDict
-from tracing.formats.torch.plain_values import KEY, Constant, is_plain_call
+from tracing.formats.torch.plain_values import KEY, Constant, is_plain_call, is_plain_name
 from tracing.formats.torch.tensors import STORAGE_CLASSES, UNTYPED
 from tracing.models import TensorSpec
 from zkcred.arrays import Model
@@ -23,6 +25,12 @@ from zkcred.errors import MalformedInput, UnsupportedModel
 from zkcred.model_digest import tensor_digest
 
 _TENSOR = Call("tensor", ())
+_TENSOR_NAMES = {
+    *(f"torch.{stem}Storage" for stem in STORAGE_CLASSES.values()),
+    *(f"torch._utils._rebuild_tensor_v{version}" for version in (2, 3)),
+    *("torch.storage.UntypedStorage", "collections.OrderedDict"),
+}
+_OTHER_IMPORTS = {"STACK_GLOBAL", "INST", "EXT1", "EXT2", "EXT4"}  # instructions, beside GLOBAL
 _FIRST_NAME_AT, _FIRST_NAME = 30, b"archive/data/0"  # in the zip archive
 
 
@@ -64,6 +72,19 @@ def skeleton(root: Any, specs: Mapping[str, TensorSpec], ties: Mapping[str, str]
     keys = {name: str(index) for index, name in enumerate(specs)}
     tensors = (_tensor(name, spec, keys[ties.get(name, name)]) for name, spec in specs.items())
     return pickle.PROTO + b"\2" + _pickled(root, tensors) + pickle.STOP
+
+
+def is_plain_skeleton(pickled: bytes) -> bool:
+    """Whether a pickle from elsewhere names only what `skeleton` may. Nothing in it is run."""
+    instructions = parsed(list, pickletools.genops(pickled)) if pickled else []
+    for opcode, argument, _ in instructions:
+        if opcode.name in _OTHER_IMPORTS:
+            return False
+        if opcode.name == "GLOBAL":
+            name = str(argument).replace(" ", ".")
+            if name not in _TENSOR_NAMES and not is_plain_name(name):
+                return False
+    return True
 
 
 def _pickled(node: Any, tensors: Iterator[bytes]) -> bytes:

@@ -1,0 +1,1 @@
+"""Sealed copies: what a seal survives, hides and costs."""

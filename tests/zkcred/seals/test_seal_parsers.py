@@ -1,0 +1,18 @@
+"""A short run of the fuzzer, whose checks are in `fuzz`."""
+
+import random
+
+import pytest
+
+from tests.seeds import shifted
+from tests.zkcred.seals import fuzz
+
+
+@pytest.mark.parametrize(
+    ("parser", "count"),
+    [(fuzz.requests, 12), (fuzz.packages, 20), (fuzz.evidences, 20), (fuzz.indexes, 400)],
+)
+def test_changed_input_is_refused_in_the_specified_way(parser, count):
+    rng = random.Random(shifted(0))
+    failures = [parser(rng) for _ in range(count)]
+    assert any(failures)

@@ -1,0 +1,76 @@
+"""Read the secrets of those whom a case names from their seals, and make them public."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tracing import records
+from tracing.records.finding import Finding
+from tracing.records.readouts import CarrierReadout
+from tracing.registry.cases import find_charge
+from tracing.registry.release import Release
+from tracing.registry.sealing import stored_request
+from tracing.registry.store import Store
+from zkcred.errors import MalformedInput
+from zkcred.outputs import write_bytes
+from zkcred.seals import Disclosure, SealRequest, public_evidence
+
+
+def read_seals(
+    store: Store, releases: Sequence[Release], finding: Finding, readouts: Sequence[CarrierReadout]
+) -> None:
+    """Log each secret that the suspect gives away. Leads count: a secret needs no certificate."""
+    names = [entry.name for entry in (*finding.accused, *finding.leads)]
+    by_name = {release.name: release for release in releases}
+    for read in readouts:
+        if read.readout.residuals:
+            _read_release(store, by_name[read.release.name], finding.case, read, names)
+
+
+def _read_release(
+    store: Store, release: Release, case: str, read: CarrierReadout, names: Sequence[str]
+) -> None:
+    with store.reading() as log:
+        known = {each.request for each in log.all(records.SealRead, case=case)}
+        packages = [
+            sealed
+            for name in names
+            for sealed in log.all(records.Sealed, release=release.name, name=name)
+            if sealed.request not in known
+        ]
+        stored = [stored_request(log, sealed) for sealed in packages]
+        rows = [read.code.row(log.recipient(sealed.name).slot) for sealed in packages]
+    if not packages:
+        return
+    requests = [SealRequest.from_bytes(each) for each in stored]
+    sought = list(zip(requests, rows, strict=True))
+    secrets = release.seal_carrier().read(read.readout, read.code.biases, sought)
+    with store.writing() as log:
+        for sealed, secret in zip(packages, secrets, strict=True):
+            if secret and not log.all(records.SealRead, case=case, request=sealed.request):
+                log.append(
+                    records.SealRead(
+                        case, sealed.release, sealed.name, sealed.request, secret.hex()
+                    )
+                )
+
+
+def write_public_evidence(store: Store, case: str, path: Path, overwrite: bool) -> list[str]:
+    """Return the names whose secrets it holds. Nothing is logged, since nothing is opened."""
+    store.require_outside(path)
+    with store.reading() as log:
+        charge, found = find_charge(log, case)[1], log.all(records.SealRead, case=case)
+        if not found:
+            raise MalformedInput(
+                f"no seal was read in case {case}, so it has no public evidence; "
+                "without --public, `zkcred evidence` writes what a judge can replay in confidence"
+            )
+        if reason := store.doubts(log).against_suspect(charge.suspect):
+            raise MalformedInput(f"case {case} has no public evidence, because {reason}")
+        packages = [log.all(records.Sealed, request=each.request)[0] for each in found]
+        requests = [stored_request(log, sealed) for sealed in packages]
+    disclosures = [
+        Disclosure(SealRequest.from_bytes(request), bytes.fromhex(each.secret))
+        for request, each in zip(requests, found, strict=True)
+    ]
+    write_bytes(path, public_evidence(disclosures), overwrite=overwrite)
+    return list(dict.fromkeys(each.name for each in found))
