@@ -3,6 +3,7 @@
 Flower runs each message in a new process, so nothing is imported or loaded before it is needed.
 """
 
+from collections.abc import Mapping
 from logging import ERROR
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,9 @@ def credential_mod(message: Message, context: Context, call_next: ClientAppCalla
     key = zkcred.SecretKey.load(_path(context, "zkcred-key"))
     if message.metadata.message_type == protocol.LOGIN:
         answer = _log_in(key, fields["challenge"], context)
+        reply = Message(RecordDict(), reply_to=message)
+    elif message.metadata.message_type in (protocol.SEAL_REQUEST, protocol.PACKAGE):
+        answer = _answer_sealed(key, message, fields, context)
         reply = Message(RecordDict(), reply_to=message)
     else:
         model = protocol.to_model(message.content.array_records[str(fields["record"])])
@@ -119,16 +123,32 @@ def _log_in(key: zkcred.SecretKey, challenge: object, context: Context) -> bytes
     )
 
 
+def _answer_sealed(
+    key: zkcred.SecretKey, message: Message, fields: Mapping[str, object], context: Context
+) -> bytes:
+    from ml_adapters.flower.sealed_node import keep_sealed, request_for
+
+    records = zkcred.seals.records_beside(_path(context, "zkcred-key"))
+    registry = _setting(context, "zkcred-registry").strip().lower()
+    request = request_for(key, records, registry, str(fields["release"]))
+    if message.metadata.message_type == protocol.SEAL_REQUEST:
+        return bytes(request)
+    package = protocol.to_model(message.content.array_records["package"])["package"].tobytes()
+    return keep_sealed(package, _final_path(context), key, request, records, str(fields["head"]))
+
+
 def _keep(model: Model, context: Context) -> None:
+    with staged(_final_path(context), private=True) as draft:
+        tracing.write_model(model, None, draft)
+
+
+def _final_path(context: Context) -> Path:
     if "zkcred-models" in context.node_config:
         folder = _path(context, "zkcred-models")
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        path = folder / f"{context.run_id}.safetensors"
-    else:
-        key = _path(context, "zkcred-key")
-        path = key.with_name(f"{key.stem}-{context.run_id}.safetensors")
-    with staged(path, private=True) as draft:
-        tracing.write_model(model, None, draft)
+        return folder / f"{context.run_id}.safetensors"
+    key = _path(context, "zkcred-key")
+    return key.with_name(f"{key.stem}-{context.run_id}.safetensors")
 
 
 def _setting(context: Context, name: str) -> str:

@@ -137,20 +137,28 @@ class Gate(Grid):
     def hand_out(self, copy_for: Callable[[str], Copy], timeout: float | None) -> list[str]:
         """Send every node its final copy, to keep and to sign for. Return those who signed."""
         messages = []
-        for node, client in self._sessions.admit().items():
-            if self._admits(node, client):
-                message, copy = Message(RecordDict(), node, protocol.HAND_OUT), copy_for(client)
-                messages.append(self._pack(message, client, "model", copy, sign=True))
-                self.clients[node] = client
+        for node, client in self.admitted().items():
+            message, copy = Message(RecordDict(), node, protocol.HAND_OUT), copy_for(client)
+            messages.append(self._pack(message, client, "model", copy, sign=True))
         replies = self.incoming(self.grid.send_and_receive(messages, timeout=timeout), messages)
         done = [self.clients[each.metadata.src_node_id] for each in replies if each.has_content()]
+        self.report_hand_out(done)
+        return done
+
+    def admitted(self) -> dict[int, str]:
+        """The nodes that may get a final copy, and who each is."""
+        online = self._sessions.admit().items()
+        admitted = {node: client for node, client in online if self._admits(node, client)}
+        self.clients |= admitted
+        return admitted
+
+    def report_hand_out(self, done: Collection[str]) -> None:
         for client in dict.fromkeys(self.clients.values()):
             if client in done:
                 log(INFO, "zkcred: %r signed for its final copy", client)
             elif not self._registry.recipient(client).revoked:
                 later = "send it later with ml_adapters.flower.hand_out"
                 log(WARNING, "zkcred: %r did not sign for its final copy; %s", client, later)
-        return done
 
     def _marked(self, messages: Iterable[Message]) -> list[Message | None]:
         messages = list(messages)

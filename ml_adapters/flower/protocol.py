@@ -18,6 +18,8 @@ STAMP = "zkcred-stamp"
 UPDATE = "zkcred-update"
 LOGIN = "query.zkcred_login"
 HAND_OUT = "query.zkcred_model"
+SEAL_REQUEST = "query.zkcred_request"
+PACKAGE = "query.zkcred_package"
 REFUSAL = "query.zkcred_refusal"
 
 

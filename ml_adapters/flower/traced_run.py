@@ -11,6 +11,7 @@ from flwr.common.logger import log
 from flwr.serverapp import Grid
 
 from ml_adapters.flower.gate import Copy, Gate
+from ml_adapters.flower.sealed_server import hand_out_sealed
 from tracing import Federation, Registry
 from tracing.federation import Delivery, Reply
 from tracing.federation.aggregators import weight_of
@@ -34,10 +35,12 @@ class TracedRun:
         name: str | None = None,
         unmarked: Collection[str] = (),
         decode: Decoder | None = None,
+        sealed: bool = False,
         **options: Any,
     ) -> None:
         self.name = name or f"flower-{grid.run.run_id}"
         self._registry, self._decode, self._options = registry, decode, options
+        self._sealed = sealed
         keys = {unmarked} if isinstance(unmarked, str) else set(unmarked)
         self.gate = Gate(grid, registry, self._mark, self._admit, keys, renaming=bool(decode))
         self._federation: Federation | None = None
@@ -87,7 +90,10 @@ class TracedRun:
         federation = self.join(model)
         federation.advance(model, restored=self._restored_round == federation.round)
         release = federation.finish()
-        self.gate.hand_out(lambda client: Copy(release.issue(client)), timeout)
+        if self._sealed:
+            hand_out_sealed(self.gate, self._registry, release, timeout)
+        else:
+            self.gate.hand_out(lambda client: Copy(release.issue(client)), timeout)
 
     def note_restored(self) -> None:
         """The next model comes from replies without marks, so it need not be searched for any."""
@@ -126,7 +132,12 @@ class TracedRun:
 
 
 def hand_out(
-    grid: Grid, registry: Registry | PathLike, name: str, *, timeout: float = 3600
+    grid: Grid,
+    registry: Registry | PathLike,
+    name: str,
+    *,
+    sealed: bool = False,
+    timeout: float = 3600,
 ) -> list[str]:
     """Send the final copies of the finished run `name` again, for nodes that missed its end.
 
@@ -142,7 +153,10 @@ def hand_out(
     def final_copy(client: str) -> Copy:
         return Copy(release.issue(client))
 
-    gate = Gate(grid, registry, lambda client, _: final_copy(client), release.admit)
+    admit = None if sealed else release.admit  # `seal` makes its own checks
+    gate = Gate(grid, registry, lambda client, _: final_copy(client), admit)
+    if sealed:
+        return hand_out_sealed(gate, registry, release, timeout)
     return gate.hand_out(final_copy, timeout)
 
 
