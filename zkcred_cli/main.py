@@ -72,6 +72,8 @@ class _Commands(click.Group):
         except click.UsageError as error:
             command = (error.ctx or ctx).command_path
             _refuse(f"{error.format_message()} See '{command} --help'.", 2)
+        except click.Abort:  # its own status would be 1, which says that something does not verify
+            _refuse("a question got no answer, so nothing was changed", 2)
         except BrokenPipeError:
             raise
         except MemoryError as error:

@@ -1,6 +1,6 @@
 """A model as the parts of a package (spec/sealed.md), and the recipient's way to open it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -28,19 +28,24 @@ _Count = Annotated[int, msgspec.Meta(ge=0)]
 _NOTE = "tensor-"  # begins the name of a record that holds the digest of a sealed tensor
 
 
-class _PackageIndex(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class _PackageIndex(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """A package's first part."""
 
     layout: Layout | None
     tensors: dict[str, tuple[str, tuple[int, ...], _Count]]  # name -> dtype, shape, its part
+    transposed: tuple[str, ...] = ()  # the tensors whose part holds their transpose
 
 
 def index_part(
-    specs: Mapping[str, TensorSpec], parts: Mapping[str, int], layout: Layout | None
+    specs: Mapping[str, TensorSpec],
+    parts: Mapping[str, int],
+    layout: Layout | None,
+    transposed: Sequence[str] = (),
 ) -> bytes:
     """What tells a recipient which part holds each tensor, and how to lay them out."""
     tensors = {name: (*spec, parts[name]) for name, spec in stored_specs(specs).items()}
-    return msgspec.msgpack.encode(_PackageIndex(layout and _for_recipient(layout), tensors))
+    index = _PackageIndex(layout and _for_recipient(layout), tensors, tuple(transposed))
+    return msgspec.msgpack.encode(index)
 
 
 def _for_recipient(layout: Layout) -> Layout:
@@ -125,7 +130,12 @@ def read_index(
         limits.check_tensors(path, len(index.tensors))
         specs = {name: _spec(*entry, parts) for name, entry in index.tensors.items()}
         part_of = {name: part for name, (_, _, part) in index.tensors.items()}
-        sealed = {name: part for name, part in part_of.items() if parts.is_sealed(part)}
+        transposed = set(index.transposed)
+        sealed = {
+            name: (part, name in transposed)
+            for name, part in part_of.items()
+            if parts.is_sealed(part)
+        }
         if index.layout:
             # A writer compares tied tensors, and must not refuse for a cause that the secret sets.
             check_layout(index.layout, specs, lambda a, b: sealed.get(a) == sealed.get(b))
@@ -136,8 +146,8 @@ def read_index(
     limits.check_unpacked(path, sum(spec.nbytes for spec in specs.values()), path.stat().st_size)
 
     def fetch(name: str) -> Array:
-        data = parts.read(part_of[name])
-        return np.frombuffer(data, specs[name].dtype).reshape(specs[name].shape)
+        numbers = np.frombuffer(parts.read(part_of[name]), specs[name].dtype)
+        return numbers.reshape(specs[name].shape, order="F" if name in transposed else "C")
 
     return DescribedModel(specs, fetch), index.layout, list(sealed)
 

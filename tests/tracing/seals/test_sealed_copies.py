@@ -230,3 +230,16 @@ def test_a_copy_that_the_operator_tried_to_release_is_no_leak(hand_out):
         out.registry.release(returned, name="v2")
     with pytest.raises(MalformedInput, match="operator's own model"):
         out.registry.public_evidence(case, out.scratch / "public")
+
+
+def test_a_sealed_checkpoint_keeps_its_transposed_ties_and_small_values(hand_out, tmp_path):
+    state = {name: torch.from_numpy(array) for name, array in small_model().items()}
+    state |= {"decoder": state["layers.1.weight"].T, "a._extra_state": (b"a", torch.float16)}
+    torch.save({"state_dict": state, "mean": torch.ones(3)}, tmp_path / "base.pt")
+    out = hand_out(tracing.open_model(tmp_path / "base.pt"))
+    copy = out.opened("alice")
+    loaded = torch.load(copy.path, weights_only=True)
+    assert np.array_equal(loaded["state_dict"]["decoder"], copy["layers.1.weight"].T)
+    assert loaded["state_dict"]["a._extra_state"] == (b"a", torch.float16)
+    assert loaded["mean"].tolist() == [1, 1, 1]
+    assert [seal.read for seal in out.registry.trace(copy).seals] == [True]

@@ -45,11 +45,13 @@ class SealCarrier:
         """Seal the recipient's ordinary `copy`, a tensor at a time. Return the package's digest."""
         base, sites = self._spread.context.base, self._spread.sites
         parts = {name: number for number, site in enumerate(sites, 1) for name in site.names}
+        transposes = self._spread.transposes
+        parts |= {name: parts[source] for name, source in transposes.items()}
         unmarked = [name for name in base if name not in parts]
         parts |= {name: number for number, name in enumerate(unmarked, 1 + len(sites))}
 
         # Were the parts ever arranged otherwise, they must not get the same keystream.
-        index = index_part(describe(base), parts, layout)
+        index = index_part(describe(base), parts, layout, list(transposes))
         entropy = derive(self._key, "package", blake3(index).hexdigest(), self._stripes.length)
         package = PackageWriter(file, request, entropy)
         package.add_common(index)
