@@ -17,7 +17,7 @@ RECORDS = {
     "rekeyed": "name old_key new_key salt",
     "released": """name base key_commitment capacity carriers layout trained_on leads_only
     key_label parent""",
-    "studied": "release carrier parent arrays",
+    "studied": "release carrier parent arrays unnoticed",
     "issued": "release name row public_key salt",
     "copied": "release name digest converted salt",
     "receipted": "release name digest head proof public_key salt",

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +37,16 @@ class Update(NamedTuple):
 
     def scaled(self, factor: float) -> "Update":
         return Update(self.up * factor, self.down)
+
+    def thinned(self) -> "Update":
+        """The same matrix, with factors no wider than its shorter side."""
+        height, width = self.shape
+        if len(self.down) <= min(height, width):
+            return self
+        product = self.up @ self.down
+        return (
+            Update(product, np.eye(width)) if width <= height else Update(np.eye(height), product)
+        )
 
     def normalised(self) -> "Update":
         """Scaled so that its squares sum to 1, unless it is zero."""
@@ -132,24 +142,50 @@ def is_adapter(specs: Mapping[str, TensorSpec]) -> bool:
     return bool(bare) and others <= max(_SAVED_WHOLE, len(pairs))
 
 
-def match_updates(suspect: Model, wanted: Mapping[str, Update]) -> dict[str, list[Update]]:
-    """Give each of the suspect's LoRA updates to the wanted one that it resembles most, if any.
+def match_updates(suspect: Model, wanted: Mapping[str, Update]) -> dict[str, Update]:
+    """For each wanted update, the suspect's that resembles it most, scaled to length 1.
 
     Only the products count, so names of modules, ranks, scales and bases make no difference.
     """
-    by_shape: dict[tuple[int, int], list[tuple[str, Update]]] = defaultdict(list)
+    by_shape: dict[tuple[int, int], dict[str, Update]] = defaultdict(dict)
     for name, update in wanted.items():
-        by_shape[update.shape].append((name, update.normalised()))
-    found: dict[str, list[Update]] = defaultdict(list)
-    for pair in factor_pairs(describe(suspect)):
-        update = pair.read(suspect).normalised()
-        options = [
-            (abs(target.dot(each)), name, each)
-            for each in (update, update.transposed())
-            for name, target in by_shape[each.shape]
-        ]
-        if options:
-            cosine, name, turned = max(options, key=lambda option: option[0])
-            if cosine > _LEAST_COSINE:
-                found[name].append(turned)
-    return found
+        by_shape[update.shape][name] = update.normalised()
+    stacks = {shape: _Stack(updates) for shape, updates in by_shape.items()}
+    best: dict[str, tuple[float, Update]] = {}
+    for update in _candidates(suspect, stacks.keys()):
+        for turned in (update, update.transposed()):
+            if stack := stacks.get(turned.shape):
+                name, cosine = stack.nearest(turned)
+                if cosine > best.get(name, (_LEAST_COSINE,))[0]:
+                    best[name] = cosine, turned
+    return {name: update for name, (_, update) in best.items()}
+
+
+def _candidates(suspect: Model, shapes: Collection[tuple[int, int]]) -> Iterator[Update]:
+    """Each update of one of these shapes, either way round, and the sum of each module's."""
+    specs, by_module = describe(suspect), defaultdict(list)
+    for pair in factor_pairs(specs):
+        shape = specs[pair.up].shape[0], specs[pair.down].size // specs[pair.down].shape[0]
+        if shape in shapes or shape[::-1] in shapes:
+            by_module[pair.module, shape].append(pair)
+    for pairs in by_module.values():
+        updates = [pair.read(suspect) for pair in pairs]
+        if len(updates) > 1:
+            ups, downs = zip(*updates, strict=True)
+            updates.append(Update(np.hstack(ups), np.vstack(downs)))
+        yield from (update.thinned().normalised() for update in updates)
+
+
+class _Stack:
+    """Updates of one shape and of length 1, side by side, to be compared all at once."""
+
+    def __init__(self, updates: Mapping[str, Update]) -> None:
+        self._names = list(updates)
+        ups, downs = zip(*updates.values(), strict=True)
+        self._up, self._down = np.hstack(ups), np.vstack(downs)
+        self._starts = np.cumsum([0, *map(len, downs[:-1])])
+
+    def nearest(self, update: Update) -> tuple[str, float]:
+        products = (self._up.T @ update.up) * (self._down @ update.down.T)
+        cosines = np.abs(np.add.reduceat(products.sum(axis=1), self._starts))
+        return self._names[cosines.argmax()], float(cosines.max())

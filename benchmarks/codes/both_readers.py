@@ -49,7 +49,7 @@ SUSPECTS: dict[str, Parts] = {
 def peeking(code: Code) -> AbstractContextManager[object]:
     """Break the second reader: it weighs each part by its agreement with the victim's row."""
 
-    def weigh_parts(bands: Sequence[Array], biases: Array) -> Array:
+    def weigh_parts(bands: Sequence[Array], biases: Array, least_gain: float) -> Array:
         parts = np.concatenate(bands)
         return parts @ (code.row(VICTIM) - biases) @ parts
 

@@ -17,7 +17,7 @@ from ml_adapters.pytorch.suspects import answers_on
 from ml_adapters.pytorch.training import Device, as_tensor, workbench
 from tracing import Registry, Release
 from tracing.carriers.interface import Embedder
-from zkcred.arrays import as_model
+from zkcred.arrays import ModelLike, as_model
 from zkcred.errors import MalformedInput
 from zkcred.outputs import PathLike
 
@@ -38,6 +38,7 @@ def release(
     capacity: int | None = None,
     trained_on: str | Iterable[str] = (),
     exclude: str | Iterable[str] = (),
+    parent: ModelLike | None = None,
     device: Device = None,
 ) -> "ModuleRelease":
     """Release a classifier whose copies can be traced through distillation and through an API.
@@ -54,6 +55,7 @@ def release(
         capacity=registry.choose_capacity(capacity),
         colluders=colluders,
         exclude=[exclude] if isinstance(exclude, str) else list(exclude),
+        parent=None if parent is None else as_model(parent),
     )
     check_request(request)
     with workbench(module, device=device) as bench:
@@ -67,6 +69,7 @@ def release(
             name=name,
             capacity=request.capacity,
             trained_on=trained_on,
+            parent=request.parent,
             plans=plans,
             answers=answers_on(registry, bench),
         )

@@ -64,6 +64,7 @@ class Readout:
     related: bool = True  # False if the suspect has only its shapes in common with the base
     parts: tuple[Array, ...] = field(default=(), repr=False)
     residuals: Callable[[], Iterable[Iterable[Weighed]]] | None = field(default=None, repr=False)
+    from_parent: bool = False  # whether a parent's weights went into the values
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Parent:
     digest: str
     load: Callable[[], Model] = field(repr=False)  # most readings do without the model itself
     studied: Model = field(repr=False)  # what `Carrier.study_parent` made of it
+    unnoticed: float = 0  # `Carrier.unnoticed_in`; 0 if it was fixed before any copy left
 
 
 @dataclass(frozen=True)
@@ -156,6 +158,10 @@ class Carrier:
     def study_parent(self, parent: Model) -> Model | None:
         """What `read_with_parent` needs, or None if this carrier has no use for that model."""
         return None
+
+    def unnoticed_in(self, parent: Model) -> float:
+        """The largest share of a copy's mark that this parent could hold and pass screening."""
+        return 0
 
     def read_with_parent(self, suspect: Model, parent: Parent) -> Readout | None:
         return self.read(suspect)

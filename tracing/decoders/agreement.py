@@ -20,13 +20,14 @@ _QUANTILES = np.linspace(0, 1, 33)
 _EM_STEPS = 40
 
 
-def weigh_parts(bands: Sequence[Array], biases: Biases) -> Values:
+def weigh_parts(bands: Sequence[Array], biases: Biases, least_gain: float = 0) -> Values:
     """Each band is a matrix with one part in each row: near +1 or -1 if its mark is untouched.
 
-    A part counts by its gain, which is 1 for an untouched mark, over its mean square.
+    A part counts by its gain, which is 1 for an untouched mark, over its mean square. The
+    result is a weighted mean, and so in the same units. Gains under `least_gain` count as 0.
     """
     lean = (2 * biases - 1).astype(np.float32)
-    combined = np.zeros(len(biases))
+    combined, total = np.zeros(len(biases)), 0.0
     for parts in bands:
         power = np.einsum("ij,ij->i", parts, parts)
         live = np.isfinite(power) & (power > 0)
@@ -35,8 +36,11 @@ def weigh_parts(bands: Sequence[Array], biases: Biases) -> Values:
         parts, power = parts[live], power[live].astype(np.float64)
         gains = parts @ lean / (lean @ lean)
         errors = np.sqrt(np.einsum("ij,ij,j->i", parts, parts, lean**2)) / (lean @ lean)
-        combined += (_pooled(gains, errors) / power).astype(np.float32) @ parts
-    return np.where(combined == 0, np.nan, combined)
+        gains = _pooled(gains, errors)
+        weights = np.where(np.abs(gains) < least_gain, 0, gains / power)
+        combined += weights.astype(np.float32) @ parts
+        total += np.abs(weights).sum()
+    return np.where(combined == 0, np.nan, combined / (total or 1))
 
 
 def _pooled(estimates: Array, errors: Array) -> Values:

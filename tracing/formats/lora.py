@@ -9,7 +9,7 @@ import msgspec
 
 from zkcred.errors import MalformedInput, UnsupportedModel
 
-_CONFIG = "adapter_config.json"
+_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model"
 # Under these, the merged model is not the parent plus a scaled product of the two factors.
 _UNSUPPORTED = (
     "use_dora", "use_qalora", "use_bdlora", "alora_invocation_tokens", "arrow_config",
@@ -42,8 +42,10 @@ class AdapterConfig(msgspec.Struct, frozen=True):
 
 def read_adapter_config(model: Path) -> AdapterConfig | None:
     """The settings in or beside `model`, if there are any. Other methods than LoRA are refused."""
-    path = _folder_of(model) / _CONFIG
-    if not path.is_file():
+    # They apply only to weights with the name that PEFT gives them, and not to a merged model.
+    weights = next(model.glob(f"{_WEIGHTS}.*"), model) if model.is_dir() else model
+    path = weights.with_name(_CONFIG) if weights.stem == _WEIGHTS else None
+    if path is None or not path.is_file():
         return None
     try:
         settings = msgspec.json.decode(path.read_text("utf-8-sig"), type=dict[str, Any])
@@ -73,8 +75,3 @@ def named_parent(model: Path) -> str | None:
             if found:
                 return found[1]
     return None
-
-
-def _folder_of(model: Path) -> Path:
-    """A file belongs to the configuration beside it only under the name that PEFT gives it."""
-    return model.parent if model.is_file() and model.stem == "adapter_model" else model

@@ -133,7 +133,7 @@ class _Case:
         self.evidence, self.finding = evidence, _finding(evidence)
         self.gaps: list[str] = []
         self.cautions: list[str] = []
-        self.public_parent: str | None = None
+        self.public_parent: Model | None = None
         self.charge = log.charge(self.finding.case)
         self.moment = log.index(self.charge)
         dossier, finding = evidence.dossier, self.finding
@@ -154,8 +154,7 @@ class _Case:
         )
 
     def match(self, suspect: Model | None, answers: ArrayLike | None, parent: Model | None) -> None:
-        if parent is not None:
-            self.public_parent = zkcred.digest(parent).hex()
+        self.public_parent = parent
         if self.charge.suspect and suspect is None:
             raise MalformedInput(
                 "this case is about a model's weights; give that model as the suspect"
@@ -245,11 +244,12 @@ class _Case:
         else:
             read = reader.read(opened.release, reading)
             slots = [opened.holders[entry.name].slot for entry in entries]
-            self.gaps += check_parent(read, slots, self.public_parent)
             bounds = [
                 self._certify(entry, opened, read, reading)
                 for entry in track(entries, "Certifying")
             ]
+            accused = dict(zip(slots, entries, strict=True))
+            self.gaps += check_parent(read, accused, self.public_parent)
             strengths = read.shown_by(slots, self.log.doubts(self.moment))
         confirmed = {}
         for entry, bound, strength in zip(entries, bounds, strengths, strict=True):

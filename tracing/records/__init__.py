@@ -96,6 +96,7 @@ class Studied(_Record, frozen=True, tag="studied"):
     carrier: str
     parent: str  # its digest
     arrays: str  # their digest; empty if the carrier needs none
+    unnoticed: float = 0  # the share of a mark that it could hold all the same
 
 
 class Upgraded(_Record, frozen=True, tag="upgraded"):

@@ -7,6 +7,7 @@ from fractions import Fraction
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+import numpy as np
 from msgspec.structs import replace
 
 from tracing.carriers.interface import Parent, Readout, Values
@@ -52,7 +53,8 @@ class CarrierReadout:
 
         values = {"sum": self.readout.values}
         if self.readout.parts and self.code.scheme.law != "uniform":  # which has no lean
-            values["parts"] = weigh_parts(self.readout.parts, self.code.biases)
+            least = min(2 * self.parent.unnoticed, 0.5) if self.parent else 0
+            values["parts"] = weigh_parts(self.readout.parts, self.code.biases, least)
         return values
 
     def accuse(self, slots: Slots, budget: Fraction, share: Fraction) -> "Accusation":
@@ -68,11 +70,30 @@ class CarrierReadout:
             part = share * reader_share(reader, self.by_reader)
             found = accuse(values, self.code, slots, capacity=capacity, budget=budget, share=part)
             thresholds.append(found.thresholds)
-            for named, passed in ((hits, found.hits), (leads, found.leads)):
-                for hit in passed:
-                    named.setdefault(hit.slot, replace(hit, reader=reader))
+            for hit in found.hits:
+                hit, first = replace(hit, reader=reader), hits.get(hit.slot)
+                if first is None or (self.is_doubtful(first) and not self.is_doubtful(hit)):
+                    hits[hit.slot] = hit
+            for lead in found.leads:
+                leads.setdefault(lead.slot, replace(lead, reader=reader))
         unnamed = tuple(lead for slot, lead in leads.items() if slot not in hits)
         return Accusation(tuple(hits.values()), unnamed, thresholds[0])
+
+    def is_doubtful(self, hit: "Hit") -> bool:
+        return self.parent_could_explain(hit.slot, hit.reader, hit.score, hit.threshold)
+
+    def parent_could_explain(self, slot: int, reader: str, score: float, threshold: float) -> bool:
+        """Whether a row would miss its threshold without all that the parent may hold of its mark.
+
+        Reading with a parent passes on to the readout any mark that is too faint for screening.
+        """
+        unnoticed = self.parent.unnoticed if self.parent else 0
+        if not unnoticed or (reader == "sum" and not self.readout.from_parent):
+            return False
+        live = np.isfinite(self.by_reader[reader])
+        own = 2 * (self.code.row(slot) - self.code.biases)[live]
+        share = abs(self.by_reader[reader][live] @ own) / (own @ own)
+        return bool(score * (share - unnoticed) < threshold * share)
 
     def shown_by(self, slots: Sequence[int], doubts: Doubts) -> list[tuple[Basis, int]]:
         """For each certified slot, what its mark shows, and the figure that this rests on."""

@@ -34,6 +34,7 @@ from tracing.registry.release import Release
 Entry = TypeVar("Entry", Accused, Lead)
 
 _NO_COPY = "the log holds no copy for this recipient, so its issue may have been lost in a rollback"
+_FAINT_BESIDE_PARENT = "this much of the mark could have come from the parent"
 
 
 class NewCase:
@@ -116,7 +117,9 @@ class NewCase:
             self._require_issued(entry, row)
             doubt = self.doubts.against_release(read.release.terms, row)
             if not doubt and hit.slot in inherited:
-                doubt = f"the base of {inherited[hit.slot]} carries this recipient's mark"
+                doubt = f"the model of {inherited[hit.slot]} carries this recipient's mark"
+            if not doubt and read.is_doubtful(hit):
+                doubt = _FAINT_BESIDE_PARENT
             if doubt := doubt or self.doubts.against_suspect(self.weights):
                 leads.append(entry.as_lead(doubt))
             else:

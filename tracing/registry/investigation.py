@@ -29,6 +29,7 @@ from zkcred.errors import BudgetSpent, MalformedInput, UnsupportedModel
 from zkcred.model_digest import digest
 
 _CHANCE_OF_A_MARK = 1e-7  # that an unrelated model follows the biases closely enough to be scored
+_MOST_UNNOTICED = 0.9  # of a mark, in a parent
 _MARKED_PARENT = (
     "the parent carries the marks of {release}, so reading with it could point to an innocent; "
     "give the public model that the base was fine-tuned from, never a copy or the suspect"
@@ -109,11 +110,21 @@ def _accept_parent(store: Store, releases: Sequence[Release], parent: Model) -> 
         with drafts.model(name) as stored:
             unproven = [release for release in releases if release.terms.parent != name]
             screen(store, unproven, stored, refusal=_MARKED_PARENT, remember=False)
+            shares = [_unnoticed(release, kind, stored, name) for release, kind in fitting]
         drafts.keep()
-    for release, kind in fitting:
+    for (release, kind), unnoticed in zip(fitting, shares, strict=True):
         studied = release.carrier(kind).study_parent(store.model(name))
-        keep_study(store, release, kind, name, studied or {})
+        keep_study(store, release, kind, name, studied or {}, unnoticed)
     return name
+
+
+def _unnoticed(release: Release, kind: str, parent: Model, name: str) -> float:
+    share = 0 if name == release.terms.parent else release.carrier(kind).unnoticed_in(parent)
+    if not share < _MOST_UNNOTICED:
+        raise UnsupportedModel(
+            _MARKED_PARENT.replace("carries", "may carry").format(release=release.name)
+        )
+    return share
 
 
 def _related(readouts: list[CarrierReadout], suspect: Model | None) -> list[CarrierReadout]:
@@ -139,7 +150,7 @@ def _related(readouts: list[CarrierReadout], suspect: Model | None) -> list[Carr
     )
     raise UnsupportedModel(
         f"{fault}, so nothing was traced or charged; "
-        "check the registry, or query a distilled model with `zkcred probes`"
+        "check the registry and any --parent, or query a distilled model with `zkcred probes`"
     )
 
 

@@ -7,6 +7,7 @@ from tracing import records
 from tracing.carriers.interface import Parent
 from tracing.formats import ModelFile
 from tracing.formats.lora import named_parent
+from tracing.models import describe
 from tracing.registry.release import Release
 from tracing.registry.store import Store
 from tracing.updates import is_adapter
@@ -14,15 +15,20 @@ from zkcred.arrays import Model
 from zkcred.errors import UnsupportedModel
 
 
-def ask_for_parent(base: ModelFile) -> None:
-    """Speak up when a model that has a parent is released without it. An adapter is refused."""
-    named = named_parent(base.path)
-    if is_adapter(base.specs):
-        raise UnsupportedModel(
-            f"{base.path} is a LoRA adapter, which leaks best when merged into the model that it "
-            f"applies to; give that model{f', {named!r},' if named else ''} as --parent"
+def ask_for_parent(base: Model) -> None:
+    """Speak up when a model that has a parent is released without it."""
+    named = named_parent(base.path) if isinstance(base, ModelFile) else None
+    if is_adapter(describe(base)):
+        advice = (
+            "a LoRA adapter leaks best when merged into the model that it applies to; "
+            f"give that model{f', {named!r},' if named else ''} as --parent"
         )
-    if named:
+        if isinstance(base, ModelFile):
+            raise UnsupportedModel(advice)
+        logging.getLogger("zkcred").warning(
+            "This release has no parent, but %s, here or to `trace`.", advice
+        )
+    elif named:
         logging.getLogger("zkcred").warning(
             "This model's files say that it was made from %r. If others can get that model, give "
             "it as --parent, here or to `trace`: a leaker can use it to strip the mark.",
@@ -37,7 +43,7 @@ def known_parent(store: Store, release: Release, kind: str, digest: str) -> Pare
     if not known:
         return None
     studied = store.model(known[0].arrays) if known[0].arrays else {}
-    return Parent(digest, partial(store.model, digest), studied)
+    return Parent(digest, partial(store.model, digest), studied, known[0].unnoticed)
 
 
 def own_parent(store: Store, release: Release, kind: str) -> Parent | None:
@@ -52,7 +58,7 @@ def own_parent(store: Store, release: Release, kind: str) -> Parent | None:
 
 
 def keep_study(
-    store: Store, release: Release, kind: str, digest: str, studied: Model
+    store: Store, release: Release, kind: str, digest: str, studied: Model, unnoticed: float = 0
 ) -> Parent | None:
     """Store and log what a carrier made of a parent, which is itself stored already."""
     with store.drafts() as drafts:
@@ -60,5 +66,5 @@ def keep_study(
         with store.writing() as log:
             if not log.all(records.Studied, release=release.name, carrier=kind, parent=digest):
                 drafts.keep()
-                log.append(records.Studied(release.name, kind, digest, arrays))
+                log.append(records.Studied(release.name, kind, digest, arrays, unnoticed))
     return known_parent(store, release, kind, digest)

@@ -89,16 +89,17 @@ def _marked_rows(
 def bases_holding(
     later: Sequence[Release], read: CarrierReadout, slots: list[int]
 ) -> dict[int, str]:
-    """For each of the slots whose mark is in the base of a `later` release, that release's name.
+    """For each of the slots whose mark is in a `later` release's base or parent, that release.
 
-    Those bases were screened, but perhaps before this reader or this parent was known.
+    Those models were screened, but perhaps before this reader or this parent was known.
     """
     from tracing.certificates.screening import rows_standing_out
 
     holding: dict[int, str] = {}
     for release in later:
-        if found := read_weights(read.release, read.kind, release.base, read.parent):
-            for values in found.by_reader.values():
+        for model in filter(None, [release.base, release.parent]):
+            found = read_weights(read.release, read.kind, model, read.parent)
+            for values in found.by_reader.values() if found else ():
                 holding |= dict.fromkeys(rows_standing_out(values, read.code, slots), release.name)
     return holding
 

@@ -223,8 +223,8 @@ class Registry:
             plans = [spread_plan(scheme, _texts(exclude), strength, public, source)]
         elif scheme or exclude or strength != 1:
             raise MalformedInput("with `plans`, give the scheme, exclusions and strength in each")
-        if public is None and isinstance(state, ModelFile):
-            ask_for_parent(state)
+        if public is None and not leads_only:
+            ask_for_parent(as_model(state))
         make_release(
             self._store,
             as_model(state),

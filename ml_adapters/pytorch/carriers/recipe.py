@@ -26,6 +26,7 @@ class Request:
     capacity: int
     colluders: int
     exclude: Sequence[str]
+    parent: Model | None = None
 
 
 @dataclass(frozen=True, repr=False)

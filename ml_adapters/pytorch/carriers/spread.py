@@ -26,4 +26,4 @@ class SpreadRecipe(Recipe):
         if "function" in request.carriers and model.head is not None:
             exclude.append(glob.escape(model.tensor_name("weight")))
         scheme = plan_scheme(request.capacity, request.colluders)
-        return spread_plan(scheme, exclude, tuning.strength)
+        return spread_plan(scheme, exclude, tuning.strength, request.parent)

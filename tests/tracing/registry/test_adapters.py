@@ -1,5 +1,7 @@
 """A LoRA adapter is traced from its product: in any basis, at any rank, and merged."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,7 @@ import tracing
 from tests.registries import names
 from tests.tracing import fine_tunes
 from tracing import attacks
-from zkcred import UnsupportedModel
+from zkcred import InvalidEvidence, UnsupportedModel
 
 
 @pytest.fixture
@@ -28,13 +30,34 @@ def in_kohyas_names(copy):
     }
 
 
+def renamed(copy):
+    return {f"t{number}": tensor for number, tensor in enumerate(copy.values())}
+
+
+def split(copy):
+    """Two adapters for each module, each full of noise that the other takes away."""
+    noise, both = fine_tunes.adapter(seed=5), {}
+    for name, tensor in attacks.rebased(copy).items():
+        junk, is_up = 30 * noise[name], "lora_B" in name
+        both[name.replace("weight", "one.weight")] = np.concatenate([tensor, junk], int(is_up))
+        both[name.replace("weight", "two.weight")] = -junk if is_up else junk
+    return both
+
+
+WIDE_PAIR = {"z.lora_B.weight": np.ones((1, 60_000)), "z.lora_A.weight": np.ones((60_000, 1))}
+
 LEAKS = {
+    "beside a pair of huge rank": lambda copy, public: copy | WIDE_PAIR,
+    "split into two that cancel": lambda copy, public: split(copy),
+    "renamed, with a decoy": lambda copy, public: (
+        renamed(copy) | dict(attacks.rank_cut(attacks.noisy(fine_tunes.adapter(), 1.0), 0.1))
+    ),
     "as issued": lambda copy, public: copy,
     "change of basis": lambda copy, public: attacks.rebased(copy),
     "half the rank": lambda copy, public: attacks.rank_cut(attacks.rebased(copy)),
     "rescaled": lambda copy, public: {name: 1e4 * tensor for name, tensor in copy.items()},
     "other names": lambda copy, public: in_kohyas_names(attacks.rebased(copy)),
-    "meaningless names": lambda copy, public: {f"t{i}": t for i, t in enumerate(copy.values())},
+    "meaningless names": lambda copy, public: renamed(copy),
     "beside the parent": lambda copy, public: public | dict(attacks.rebased(copy)),
     "merged": lambda copy, public: fine_tunes.merged(public, copy),
     "merged at half weight": lambda copy, public: fine_tunes.merged(public, copy, 0.5),
@@ -116,3 +139,42 @@ def test_what_cannot_be_released_as_an_adapter_is_refused_with_the_cause(registr
     ):
         with pytest.raises(UnsupportedModel, match=cause):
             registry.release(model, name="v1", parent=parent)
+
+
+@pytest.mark.parametrize("knows_parent", [False, True])
+def test_an_innocents_merged_copy_is_refused_as_the_parent(registry, public, knows_parent):
+    release = registry.release(
+        fine_tunes.adapter(), name="v1", parent=public if knows_parent else None
+    )
+    alice, bob = (fine_tunes.merged(public, release.issue(name)) for name in ("alice", "bob"))
+    with pytest.raises(UnsupportedModel, match=r"parent (carries|may carry) the marks of v1"):
+        registry.trace(bob, parent=alice)
+
+
+def test_the_judge_rejects_a_merged_copy_as_the_parent(registry, public, tmp_path):
+    release = registry.release(fine_tunes.adapter(), name="v1")
+    alice, bob = (fine_tunes.merged(public, release.issue(name)) for name in ("alice", "bob"))
+    with mock.patch("tracing.registry.investigation._unnoticed", return_value=0):
+        finding = registry.trace(bob, parent=alice)
+    assert "alice" in names(finding.accused)
+    registry.evidence(finding.case, tmp_path / "evidence")
+    with pytest.raises(InvalidEvidence, match="could have come from the parent"):
+        tracing.judge(tmp_path / "evidence", bob, head=registry.head())
+
+
+def test_a_mark_in_a_later_releases_parent_is_a_lead(registry, public):
+    built_on = fine_tunes.merged(
+        public, registry.release(fine_tunes.adapter(), name="v1").issue("alice")
+    )
+    second = registry.release(fine_tunes.adapter(seed=7), name="v2", parent=built_on)
+    finding = registry.trace(fine_tunes.merged(built_on, second.issue("bob")), parent=public)
+    assert "alice" not in names(finding.accused)
+    assert "alice" in names(finding.leads)
+
+
+def test_an_adapter_that_was_marked_as_a_plain_model_is_still_read_as_one(registry):
+    """As version 0.1.0 marked it: rank 2 was too thin, so only the head has the mark."""
+    head = {"head": np.random.default_rng(0).normal(size=(100, 256)).astype(np.float32)}
+    with mock.patch("tracing.carriers.spread.fitting.is_adapter", return_value=False):
+        release = registry.release(fine_tunes.adapter(rank=2) | head, name="v1")
+    assert names(registry.trace(release.issue("bob")).accused) == ["bob"]

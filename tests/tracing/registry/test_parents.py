@@ -133,7 +133,7 @@ def test_a_mark_that_a_new_parent_reveals_in_a_later_base_is_a_lead(registry, co
     finding = registry.trace(second.issue("bob"), parent=public)
     assert names(finding.accused) == ["bob"]
     assert [(e.name, e.reason) for e in finding.leads] == [
-        ("alice", "the base of v2 carries this recipient's mark")
+        ("alice", "the model of v2 carries this recipient's mark")
     ]
 
 
@@ -214,3 +214,42 @@ def test_damaged_directions_are_an_error_and_no_verdict(registry, base, public):
     for check in (registry.verify, lambda: tracing.Registry.open(registry.path).trace(copy)):
         with pytest.raises(MalformedInput, match="damaged"):
             check()
+
+
+@pytest.mark.parametrize("share", [0.01, 0.03])
+def test_a_trace_of_a_copy_in_the_parent_certifies_no_innocent(registry, public, share):
+    """Screening misses so little of a mark, but reading with the parent brings it out."""
+    release = registry.release(fine_tunes.fine_tune(public, TUNED + FROZEN), name="v1")
+    alice, bob = release.issue("alice"), release.issue("bob")
+    soup = {name: (1 - share) * public[name] + share * alice[name] for name in public}
+    with mock.patch("tracing.registry.investigation.screen"):
+        as_adapter = registry.trace(attacks.extracted_adapter(bob, public, 8), parent=soup)
+        in_weights = registry.trace(dict(attacks.extracted(bob, public, 2, 0)), parent=soup)
+    assert names(as_adapter.accused) == names(in_weights.accused) == ["bob"]
+    assert all("from the parent" in lead.reason for lead in as_adapter.leads)
+    assert share < 0.02 or names(as_adapter.leads) == ["alice"]
+
+
+def test_a_decoy_adapter_does_not_spoil_weights_that_hold_the_mark(registry, base, public):
+    leak, rng = (
+        registry.release(base, name="v1", parent=public).issue("bob"),
+        np.random.default_rng(0),
+    )
+    decoys = attacks.extracted_adapter(leak, {name: public[name] for name in TUNED}, 1)
+    for name in TUNED:
+        up, down = (name.replace("weight", f"lora_{factor}.weight") for factor in "BA")
+        columns = decoys[up] / np.linalg.norm(decoys[up]) / 2, np.eye(256, 1)
+        rows = decoys[down], leak[name][:1] / np.linalg.norm(leak[name][0])
+        leak[up] = np.hstack([*columns, rng.normal(size=(256, 16)) / 64])
+        leak[down] = np.vstack([*rows, rng.normal(size=(16, 256)) / 16])
+        leak[name][0] *= 300
+    assert names(registry.trace(leak).accused) == ["bob"]
+
+
+def test_the_judge_takes_the_parent_under_other_names(registry, copies, public, tmp_path):
+    registry.evidence(registry.trace(copies["bob"], parent=public).case, tmp_path / "evidence")
+    saved = {f"model.{name}": tensor for name, tensor in public.items()} | {
+        "tied": public[TUNED[0]]
+    }
+    ruling = tracing.judge(tmp_path / "evidence", copies["bob"], head=registry.head(), parent=saved)
+    assert "parent" not in " ".join(ruling.not_checked)

@@ -1,5 +1,6 @@
 """A base that is a LoRA adapter: its modules, and the parent's tensors that they change."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,12 +9,15 @@ from functools import cached_property
 
 import numpy as np
 
+from tracing.alignment.tensors import finite
 from tracing.carriers.spread.floats import widen
 from tracing.carriers.spread.sites import AdapterSettings
 from tracing.formats.lora import AdapterConfig
 from tracing.models import DescribedModel, TensorSpec, describe
 from tracing.updates import Directions, FactorPair, Update, factor_pairs
 from zkcred.arrays import Array, Model
+
+_STANDARD_ERRORS = 4
 
 
 @dataclass(frozen=True)
@@ -120,3 +124,15 @@ def merged_energy(parent: Model, targets: Mapping[str, Target]) -> float:
         level = float(np.square(sample, dtype=np.float64).mean())
         energy += 2 * target.update.dot(target.update) / level if level > 0 else 0
     return energy
+
+
+def share_merged(parent: Model, targets: Mapping[str, Target]) -> float:
+    """At most how much of the adapter, and so of any copy's mark, was merged into `parent`."""
+    along = length = variance = 0.0
+    for name, target in targets.items():
+        (up, down), square = target.update, target.update.dot(target.update)
+        weights = finite(parent[name]).reshape(target.update.shape)
+        along += float(np.sum(up * (weights @ down.T.astype(np.float32))))
+        length += square
+        variance += square * float(np.mean(np.square(weights)))
+    return (abs(along) + _STANDARD_ERRORS * math.sqrt(variance)) / length

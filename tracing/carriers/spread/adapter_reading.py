@@ -6,7 +6,7 @@ The product is the same under any change of basis, and survives merging. With ma
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from tracing.models import describe
 from tracing.updates import match_updates
 from zkcred.arrays import Array, Model
 
+_MERGED = "merged into its parent"
 _CLEAR_FIT = 0.5  # below it, the suspect may be just the parent, or another fine-tune of it
 _LEAST_HELD = 1 / 8  # of the merged weights; a smaller suspect is not searched for them
 _ROUNDING = 1e-6  # a variance, in units of the mark's, that is mere rounding
@@ -54,9 +55,12 @@ def read_adapter(
 ) -> Readout | None:
     """Read the suspect's own adapters and, given the parent, whatever was merged into it."""
     modules = adapted_modules(context.base, settings)
-    sightings = list(_in_adapters(modules, suspect))
+    found = list(_in_adapters(modules, suspect))
     if parent is not None:
-        sightings += _in_merged_model(modules, settings, suspect, parent, context.key)
+        found += _in_merged_model(modules, settings, suspect, parent, context.key)
+    # Only each module's best, since a worse one may be a decoy.
+    best = {each.module.pair: each for each in sorted(found, key=lambda each: each.fit)}
+    sightings = list(best.values())
     if not sightings:
         return None
     parts = PartSums(context.key, context.length, sites, BANDS)
@@ -72,11 +76,12 @@ def read_adapter(
 
     for site, band, weighed in weighed_bands():
         parts.add(site, band, [weighed])
-    fits: dict[int, tuple[int, float]] = {}  # each site's size and best fit, by its start
-    for sighting in sorted(sightings, key=lambda each: each.fit):
-        for name in (sighting.module.pair.up, sighting.module.pair.down):
-            if name in site_of:
-                fits[site_of[name].start] = site_of[name].size, sighting.fit
+    fits = {
+        site_of[name].start: (site_of[name].size, each.fit)
+        for each in sightings
+        for name in (each.module.pair.up, each.module.pair.down)
+        if name in site_of
+    }
     read = sum(size for size, _ in fits.values())
     fit = sum(size * fit for size, fit in fits.values()) / max(read, 1)
     notes = {note for each in sightings if each.fit > _CLEAR_FIT for note in each.notes}
@@ -85,14 +90,15 @@ def read_adapter(
     def residuals() -> Iterator[list[Weighed]]:
         return ([weighed] for _, _, weighed in weighed_bands())
 
-    return parts.readout(coverage, None, related=True, residuals=residuals)
+    readout = parts.readout(coverage, None, related=True, residuals=residuals)
+    return replace(readout, from_parent=any(_MERGED in each.notes for each in sightings))
 
 
 def _in_adapters(modules: Sequence[AdaptedModule], suspect: Model) -> Iterator[_Sighting]:
     found = match_updates(suspect, {module.pair.up: module.update for module in modules})
     for module in modules:
         left, sizes, right = module.directions
-        for update in found.get(module.pair.up, ()):
+        if update := found.get(module.pair.up):
             length = float(np.linalg.norm(sizes))
             cosine = update.dot(module.update) / length
             up, down = update.scaled(length / cosine)
@@ -127,7 +133,7 @@ def _in_merged_model(
         else:
             times_right, times_left = project(matrix, weigher.weigh_whole(matrix), left, right)
         fit = max(0.0, 1 - float(np.sum((left.T @ times_right) ** 2) / np.sum(sizes**2)))
-        notes = (*aligned.notes, "merged into its parent")
+        notes = (*aligned.notes, _MERGED)
         yield _Sighting(target.module, times_right, times_left, fit, notes)
 
 

@@ -19,10 +19,10 @@ def with_adapters_merged(
 ) -> Alignment | None:
     """Add the suspect's adapters to its `aligned` weights or, where it has none, to the parent's.
 
-    Each is scaled to bring the sum nearest to the base, so an adapter that is a decoy adds nothing.
+    Each is scaled to bring the sum nearest to the base. Returns None if no adapter matches.
     """
     if not factor_pairs(describe(suspect)):
-        return aligned
+        return None
     wanted = {
         site.names[0]: tuned.update()
         for site in sites
@@ -31,13 +31,13 @@ def with_adapters_merged(
     found = match_updates(suspect, wanted)
     public = align_parent(base, parent.load(), list(found)) if found else None
     if public is None:
-        return aligned
-    found = {name: updates for name, updates in found.items() if name in public}
+        return None
+    found = {name: update for name, update in found.items() if name in public}
     own: Model = aligned if aligned is not None and aligned.related else {}
 
     def fetch(name: str) -> Array:
         tensor = own[name] if name in own else public[name]
-        for update in found.get(name, ()):
+        if update := found.get(name):
             change = update.matrix().reshape(tensor.shape)  # of length 1
             missing = np.nan_to_num(widen(base[name]) - widen(tensor), posinf=0, neginf=0)
             tensor = widen(tensor) + np.vdot(change, missing) * change
