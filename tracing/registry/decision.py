@@ -26,10 +26,12 @@ from tracing.records.finding import (
     verdict_for,
 )
 from tracing.records.readouts import CarrierReadout, score_readouts
+from tracing.registry.cases import committed_text
 from tracing.registry.database import LogDamage
 from tracing.registry.log import Log
 from tracing.registry.refusals import bases_holding
 from tracing.registry.release import Release
+from tracing.registry.store import Store
 
 Entry = TypeVar("Entry", Accused, Lead)
 
@@ -53,8 +55,29 @@ class NewCase:
         self.releases = {each.release.name: each.release.terms for each in readouts}
         self.issued: Mapping[str, Slots] = {name: log.issued(name) for name in self.releases}
 
-    def question(self, observations: list[records.Observation], budget: Fraction | None) -> str:
-        """Everything that the finding depends on. The same question gets the stored case."""
+    def name(
+        self, store: Store, observations: list[records.Observation], budget: Fraction | None
+    ) -> str:
+        """The case's id. The same question has the same id, and so gets the stored case."""
+
+        def named(question: list[object]) -> str:
+            return store.derive("case", msgspec.json.encode(question).decode())[:8].hex()
+
+        question = self._question(observations, budget)
+        parents = [read.parent.digest if read.parent else "" for read in self.readouts]
+        if not any(parents):
+            # Format 1 asked the first reader alone. Its case stands if it certified someone.
+            charges = self.log.all(records.Charged, case=named(question))
+            texts = (committed_text(store, self.log, charge) for charge in charges)
+            certified = any(msgspec.json.decode(text, type=Finding).accused for text in texts)
+            if certified or all(len(read.by_reader) == 1 for read in self.readouts):
+                return named(question)
+        return named([*question, parents])
+
+    def _question(
+        self, observations: list[records.Observation], budget: Fraction | None
+    ) -> list[object]:
+        """What the finding depends on, apart from readers and parents."""
         counts = [(name, len(slots)) for name, slots in self.issued.items()]
         asked = format_budget(budget) if budget else DEFAULT_BUDGET
         question: list[object] = [self.weights, observations, counts, asked]
@@ -68,9 +91,7 @@ class NewCase:
             question += [demotions, *rollbacks, self.log.enrolled()]
         elif demotions:
             question.append(demotions)
-        if any(len(read.by_reader) > 1 or read.parent for read in self.readouts):
-            question.append([read.parent.digest if read.parent else "" for read in self.readouts])
-        return msgspec.json.encode(question).decode()
+        return question
 
     def decide(
         self, case: str, budget: Fraction, suspect: SuspectFile

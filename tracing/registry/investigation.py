@@ -62,7 +62,7 @@ def investigate(
         with store.writing() as log:
             store.check_chain(log)
             case = NewCase(log, store.doubts(log), readouts, weights, releases)
-            name = store.derive("case", case.question(list(answered), budget))[:8].hex()
+            name = case.name(store, list(answered), budget)
             if log.finding(name) is None:
                 budget = _affordable(log, budget)
                 finding, notes = case.decide(name, budget, identity)
