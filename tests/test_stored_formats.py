@@ -158,3 +158,17 @@ def test_format_2_restores_remembers_traces_and_is_judged(tmp_path, bookmarks):
     assert names(registry.trace(copy).accused) == ["Zoë"]
     assert zkcred.digest(registry.get_release("v1").issue("Zoë")) == zkcred.digest(copy)
     assert tracing.Federation.open(registry, "run").round == 2
+
+
+def test_format_2_makes_the_same_package_and_still_reads_and_proves_its_seal(tmp_path):
+    folder = shutil.copytree(FIXTURES / "format-2" / "sealed", tmp_path / "sealed")
+    key, evidence = zkcred.SecretKey.load(folder / "alice.key"), folder / "alice.public"
+    [(request, _)] = zkcred.seals.verify_public_evidence(evidence.read_bytes(), key.public_key)
+    head = (folder / "head.txt").read_text()
+    registry = tracing.Registry.restore(folder / "backup.zip", tmp_path / "registry", head=head)
+    registry.get_release("v1").seal(request, tmp_path / "package")  # withheld if it differs
+    own = {"key": key, "request": request, "records": folder / "alice.requests"}
+    tracing.unseal(tmp_path / "package", tmp_path / "copy", **own)
+    finding = registry.trace(attacks.quantised(tracing.open_model(tmp_path / "copy"), 8))
+    registry.public_evidence(finding.case, tmp_path / "public")
+    assert (tmp_path / "public").read_bytes() == evidence.read_bytes()

@@ -12,7 +12,9 @@ import torch
 
 from benchmarks.harness import Cell, Experiment, Row, Settings, Table, main
 from benchmarks.support import data, exports, llama_cpp, networks, pretrained, symmetries
+from benchmarks.support.fine_tunes import fine_tune, q4_0
 from benchmarks.support.sealed_copies import SealedHandout, drawn, sealed_handout, summarised
+from benchmarks.weights import parents
 from benchmarks.weights.spread_cost import help_passages
 from tracing import attacks, open_model
 from zkcred.arrays import Model, as_model
@@ -24,14 +26,14 @@ NAMES = [f"recipient-{number}" for number in range(32)]
 Leaks: TypeAlias = Iterator[tuple[str, int, Model]]  # a name, how many colluded, and the leak
 
 
-def fine_tuned(settings: Settings, model: str, copy: Model, seed: int, images: int = 1000) -> Model:
-    """Three epochs of Adam: on `images` of CIFAR-10 at 1e-3, or on 512 tokens at 2e-4."""
+def fine_tuned(settings: Settings, model: str, copy: Model, seed: int) -> Model:
+    """Three epochs of Adam: on 1,000 images of CIFAR-10 at 1e-3, or on 512 tokens at 2e-4."""
     torch.manual_seed(seed)
     if model == "ResNet-18":
         network, cifar = pretrained.resnet18(copy), data.load("cifar10", settings.data)
         network.fc = torch.nn.Linear(512, cifar.classes)
         adam = torch.optim.Adam(networks.place(network, "cpu").parameters(), 1e-3, fused=True)
-        networks.train(network, cifar.train[:images], epochs=3, seed=seed, optimizer=adam)
+        networks.train(network, cifar.train[:1000], epochs=3, seed=seed, optimizer=adam)
         return as_model(network.state_dict())
     network = pretrained.gpt2(copy).train()
     adam = torch.optim.Adam(network.parameters(), 2e-4, fused=True)
@@ -112,7 +114,6 @@ def harder(settings: Settings, out: SealedHandout, model: str, seed: int) -> Lea
     if model == "GPT-2":
         four, eight = pooled(out, [copy], [evenly(4), evenly(8)])
     else:
-        yield "three epochs on 10,000 images", 1, fine_tuned(settings, model, copy, seed, 10_000)
         mixtures = [evenly(4), evenly(8), drawn(14, rng), drawn(20, rng)]
         four, eight, fourteen, twenty = pooled(out, [copy], mixtures)
         yield "segments from 14", 14, fourteen
@@ -134,6 +135,22 @@ def related(settings: Settings, out: SealedHandout, model: str, seed: int) -> Le
     yield "3 releases as A + B - C, int4", 1, attacks.quantised(signed, 4)
 
 
+def with_parent() -> list[Row]:
+    """A leaker keeps 16 directions of a fine-tune, and inverts the rest so that a sum cancels."""
+    model, rank = "DistilBERT", 16
+    tuned, own = fine_tune(model), parents.rehearsal(model, True)
+    with sealed_handout(tuned.base, parent=tuned.parent) as out:
+        copy, cancel = dict(out.opened(NAMES[0])), parents.best_cancellation(model, True, rank)
+        leaks = {
+            "Q4_0": q4_0(copy),
+            "rank 16, cancelled, Q4_0": parents.extraction(model, own, copy, rank, cancel),
+        }
+        return [
+            {"model": model, "leak": name} | out.trace(leak, NAMES[:1])
+            for name, leak in leaks.items()
+        ]
+
+
 def measure(leaks: Callable[..., Leaks], settings: Settings, model: str, seed: int) -> list[Row]:
     rows = []
     with sealed_handout(pretrained.weights(MODELS[model])) as out:
@@ -144,8 +161,8 @@ def measure(leaks: Callable[..., Leaks], settings: Settings, model: str, seed: i
 
 
 def cells(settings: Settings) -> Mapping[str, Cell]:
-    keys = {survived: 10, harder: 2, related: 2}
-    return {
+    keys = {survived: 10, harder: 1, related: 1}
+    return {"parent": with_parent} | {
         f"{leaks.__name__} {model} {seed}": partial(measure, leaks, settings, model, seed)
         for leaks, count in keys.items()
         for model in MODELS

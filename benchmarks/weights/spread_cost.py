@@ -54,8 +54,8 @@ def help_passages(count: int) -> torch.Tensor:
 
 
 @torch.no_grad()
-def perplexity(settings: Settings, issue: Callable[[Model], Model] = issued) -> list[Row]:
-    passages = help_passages(settings.pick(32, 128))
+def perplexity(count: int, copies: int, issue: Callable[[Model], Model] = issued) -> list[Row]:
+    passages = help_passages(count)
 
     def run(state: Model) -> float:
         network = pretrained.gpt2(state)
@@ -63,7 +63,7 @@ def perplexity(settings: Settings, issue: Callable[[Model], Model] = issued) -> 
 
     base = pretrained.weights(pretrained.GPT2)
     clean = run(base)
-    marked = [run(issue(base)) for _ in range(settings.pick(5, 10))]
+    marked = [run(issue(base)) for _ in range(copies)]
     return [{"base": clean, "copy": each, "change, %": 100 * (each / clean - 1)} for each in marked]
 
 
@@ -90,7 +90,7 @@ def cells(settings: Settings) -> Mapping[str, Cell]:
     small = ("two-layer perceptron", "mlp", "tiny", "cnn", "cnn-bn", "deep")
     return {
         "ResNet-18": partial(features, settings),
-        "GPT-2": partial(perplexity, settings),
+        "GPT-2": partial(perplexity, settings.pick(32, 128), settings.pick(5, 10)),
         **{f"small {name}": partial(accuracy, settings, name) for name in small},
     }
 
