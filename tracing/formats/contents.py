@@ -77,6 +77,9 @@ class Contents:
             left_out = len(self.specs) - len(kept)
             self.specs = {name: spec for name, spec in self.specs.items() if name in kept}
             self.leave_unread(f"{left_out:,} of the tensors went unread, since {error}")
+        finally:
+            # It refers back to this object, which would keep a dropped model's file open.
+            self.origins = None
 
     def leave_unread(self, line: str) -> None:
         """Skip a part of a suspect that may be junk, or may be weights. `line` has the remedy."""
