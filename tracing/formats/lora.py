@@ -18,7 +18,7 @@ _UNSUPPORTED = (
 _LEAVE_THE_PARENT = (True, False, "gaussian", "eva", "orthogonal")  # ways to start the factors
 _NAMED_PARENTS = {
     _CONFIG: r'"base_model_name_or_path"\s*:\s*"([^"]+)"',
-    "README.md": r"""\A---\s(?:(?!^---).)*?^base_model:[\s\['"-]*([\w./-]+)""",
+    "README.md": r"""\A---\s(?:(?!^---).)*?^base_model:(?:\s*^ *-)?[ \['"]*([\w./-]+)""",
     "config.json": r'"_name_or_path"\s*:\s*"([^"]+)"',
 }
 _MOST_READ = 1 << 16
