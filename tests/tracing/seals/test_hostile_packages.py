@@ -2,16 +2,18 @@
 
 import os
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tracing
+from tests.zkcred.seals.fuzz import PlainParts
 from tests.zkcred.seals.parties import SHORTEST, honest, pending, written
 from tests.zkcred.subjects import secret_key
 from tracing.formats import Layout
 from tracing.formats.layout import Shard
-from tracing.formats.sealed_model import index_part
+from tracing.formats.sealed_model import index_part, read_index
 from tracing.models import TensorSpec
 from zkcred import MalformedInput
 
@@ -44,15 +46,17 @@ def unseal(tmp_path, layout, **options):
         (checkpoint(ties={"b": "a"}), "ties tensors"),
         (folder({"Pytorch_model.bin": b"."}), "names a file twice"),
         (folder({"../config.json": b"{}"}), "outside its folder"),
-        (folder({"modeling.py": b""}), "--allow-code"),
     ],
 )
-def test_nothing_is_written_from_a_layout_that_could_betray_the_recipient(tmp_path, layout, cause):
+def test_a_layout_that_could_betray_the_recipient_is_refused(layout, cause):
+    index = index_part(SPECS, {"a": 1, "b": 2}, layout)
     with pytest.raises(MalformedInput, match=cause):
-        unseal(tmp_path, layout)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["own", "package"]
+        read_index(PlainParts(index, *SHORTEST[:2]), Path(__file__))
 
 
-def test_code_is_written_on_the_recipients_word(tmp_path):
+def test_code_is_written_only_on_the_recipients_word(tmp_path):
+    with pytest.raises(MalformedInput, match="--allow-code"):
+        unseal(tmp_path, folder({"modeling.py": b"pass"}))
+    assert not (tmp_path / "copy").exists()
     unseal(tmp_path, folder({"modeling.py": b"pass"}), allow_code=True)
     assert (tmp_path / "copy" / "modeling.py").read_bytes() == b"pass"

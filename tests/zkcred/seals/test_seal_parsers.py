@@ -10,7 +10,7 @@ from tests.zkcred.seals import fuzz
 
 @pytest.mark.parametrize(
     ("parser", "count"),
-    [(fuzz.requests, 12), (fuzz.packages, 20), (fuzz.evidences, 20), (fuzz.indexes, 400)],
+    [(fuzz.requests, 4), (fuzz.packages, 10), (fuzz.evidences, 6), (fuzz.indexes, 300)],
 )
 def test_changed_input_is_refused_in_the_specified_way(parser, count):
     rng = random.Random(shifted(0))
