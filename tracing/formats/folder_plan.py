@@ -14,6 +14,7 @@ from tracing.formats.second_sets import (
     allowance,
     has_same_shapes,
     is_matrix,
+    is_quantised,
 )
 from tracing.formats.secret_scan import require_no_secret
 from tracing.formats.side_files import UNUSED
@@ -35,12 +36,11 @@ class FolderPlan:
         self._root, self._files, self._limits = root, files, limits
         self._others: list[Path] = []
         self._named: set[str] = set()
-        self._code_read: set[Path] = set()
+        self._followed: set[Path] = set()
         self._small_tensor_files: list[Path] = []
         self._enter(root, [])
         specs = (spec for each in self.models.values() for spec in self._specs(each))
-        self._allowed_bytes = allowance(sum(spec.nbytes for spec in specs))
-        self._spare_bytes = self._allowed_bytes  # less what small files of numbers have taken
+        self._spare_bytes = allowance(sum(spec.nbytes for spec in specs))
         self._sort_tensor_files()
 
     def side_files(self) -> list[Path]:
@@ -53,23 +53,23 @@ class FolderPlan:
                 require_no_secret(path.read_bytes(), path)
             kept.append(path)
         spare = self._spare_bytes
-        for path in self._others:
+        # Needed files come first, so that others cannot use up the spare bytes.
+        for path in sorted(self._others, key=lambda path: not self._is_needed(path)):
             named = path.name in self._named
-            if self._links_elsewhere(path, needed=named or side_files.is_found_by_name(path)):
+            if self._links_elsewhere(path, self._is_needed(path)):
                 self.left_out[path] = "links that lead out of the folder"
             elif why := self._why_left_out(path, named, spare):
                 self.left_out[path] = why
             else:
                 kept.append(path)
-                if side_files.is_opaque(path):
-                    spare -= path.stat().st_size
+                spare -= side_files.bytes_of_numbers(path, named)
         return kept
 
     def _why_left_out(self, path: Path, named: bool, spare: int) -> str | None:
         if not side_files.is_opaque(path):
-            if named or side_files.is_found_by_name(path):
+            if self._is_needed(path):
                 self._limits.check_header(path, path.stat().st_size)
-            return side_files.why_text_stays(path, named, self._allowed_bytes)
+            return side_files.why_text_stays(path, named, spare)
         # A part of the model that has no other weights needs these, as a pipeline's ONNX part does.
         folder = path.parent
         bare = folder != self._root and self._prefix(folder) not in self.models
@@ -100,25 +100,26 @@ class FolderPlan:
                 self.left_out[path] = SECOND_SET
             else:
                 self._others.append(path)
-                if path.suffix == ".json":
-                    self._named |= side_files.names_in(path)
-        self._follow_code()
+        self._follow_names()
         for subfolder in subfolders:
             if why := self._why_not_entered(subfolder, above):
                 self.left_out[subfolder] = why
             else:
                 self._enter(subfolder, above)
 
-    def _follow_code(self) -> None:
-        """Add what the needed code imports or opens, and so on."""
-        while needed := [path for path in self._others if self._is_unread_code(path)]:
+    def _follow_names(self) -> None:
+        """Add what the needed settings name and the needed code imports or opens, and so on."""
+        while needed := [path for path in self._others if self._is_to_follow(path)]:
             for path in needed:
-                self._code_read.add(path)
+                self._followed.add(path)
                 self._named |= side_files.names_in(path)
 
-    def _is_unread_code(self, path: Path) -> bool:
-        needed = path.name in self._named or side_files.is_found_by_name(path)
-        return needed and side_files.is_code(path) and path not in self._code_read
+    def _is_to_follow(self, path: Path) -> bool:
+        names_files = side_files.is_code(path) or path.suffix == ".json"
+        return names_files and self._is_needed(path) and path not in self._followed
+
+    def _is_needed(self, path: Path) -> bool:
+        return path.name in self._named or side_files.is_found_by_name(path)
 
     def _why_not_entered(self, folder: Path, above: list[WeightSet]) -> str | None:
         if len(folder.relative_to(self._root).parts) > _DEEPEST:
@@ -136,15 +137,18 @@ class FolderPlan:
             return None
         try:
             sets = folder_files.weight_sets(folder, self._limits, alone=True)
-            shapes = [spec.shape for spec in self._specs(sets[0])] if sets else []
+            specs = self._specs(sets[0]) if sets else []
         except ZkcredError:
             return MAYBE_WEIGHTS
+        shapes = [spec.shape for spec in specs]
         if not any(map(is_matrix, shapes)):
             return UNUSED
         # PEFT saves each further adapter in a folder, and adapters of one rank look alike.
         if (folder / "adapter_config.json").is_file():
             return None
-        return SECOND_SET if self._repeats(shapes, above) else None
+        if self._repeats(shapes, above):
+            return SECOND_SET
+        return MAYBE_WEIGHTS if is_quantised(specs) else None
 
     def _sort_tensor_files(self) -> None:
         """Mark the other files that hold layers. A small table, such as of speakers, is copied."""
@@ -164,16 +168,18 @@ class FolderPlan:
                 self.left_out[path] = TRAINING_STATE
             elif not named and self._repeats(shapes, beside):
                 self.left_out[path] = SECOND_SET
+            elif not small and is_quantised(specs.values()):
+                self._others.append(path)  # which leaves it out, or refuses the base
             elif any(map(_is_layer, shapes)) or (not small and any(map(is_matrix, shapes))):
                 self.models[self._prefix(path)] = WeightSet((path,))
             elif small:
                 self._small_tensor_files.append(path)
                 self._spare_bytes -= path.stat().st_size
             else:
-                self._others.append(path)  # which leaves it out, or refuses the base
+                self._others.append(path)
 
     def _tensors_in(self, path: Path) -> dict[str, TensorSpec]:
-        """None, unless it is in a format that copies are written in."""
+        """Empty, unless it is in a format that copies are written in."""
         if not side_files.is_opaque(path):
             return {}
         try:

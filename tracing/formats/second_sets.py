@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TypeAlias
 
 import numpy as np
 
+from tracing.models import TensorSpec, is_float
 from zkcred.arrays import Array, Model
 
 Shape: TypeAlias = tuple[int, ...]
@@ -27,6 +28,12 @@ def allowance(model_bytes: int) -> int:
 
 def is_matrix(shape: Shape) -> bool:
     return sum(size > 1 for size in shape) > 1
+
+
+def is_quantised(specs: Collection[TensorSpec]) -> bool:
+    """Whether it has more integers than a network's indices need. Integers take no mark."""
+    integers = (spec for spec in specs if not is_float(spec.dtype) and spec.dtype.kind != "b")
+    return sum(spec.nbytes for spec in integers) > allowance(sum(spec.nbytes for spec in specs))
 
 
 def has_same_shapes(shapes: Iterable[Shape], model: Iterable[Shape]) -> bool:

@@ -38,7 +38,18 @@ _SETTING = re.compile(
     """,
     re.VERBOSE | re.MULTILINE,
 )
-_PLACEHOLDER = re.compile(rb"[<{$*]|your|xxx|\.\.\.|example|dummy|not.needed|_(key|token)$")
+_PLACEHOLDER = re.compile(
+    rb"[<{$*]|your|xxx|\.\.\.|example|dummy|placeholder|not.needed|_(key|token)$"
+    rb"|^(token-abc123|ollama|lm-studio|sk-no-key-required)$"  # as local servers' manuals have it
+)
+# Signs that are too weak to refuse a base for: any password, and a long key or token.
+_WEAK_SIGN = re.compile(
+    rb"""
+      (passw(or)?d|secret|credentials?|authorization) ["']? [ ]{0,4} [:=]
+    | (key|token|auth) (-data)? ["']? [ ]{0,4} [:=] [ ]{0,4} ["']? (?=[\w.+/-]{0,99}\d) [\w.+/-]{20}
+    """,
+    re.VERBOSE,
+)
 
 
 def find_secret(data: bytes) -> str | None:
@@ -50,6 +61,11 @@ def find_secret(data: bytes) -> str | None:
         if not _PLACEHOLDER.search(setting["quoted"] or setting["bare"]):
             return "a password or token"
     return None
+
+
+def may_hold_secret(data: bytes) -> bool:
+    """A stricter test, for a file that a copy can do without."""
+    return bool(find_secret(data) or _WEAK_SIGN.search(data.lower()))
 
 
 def require_no_secret(data: bytes, place: str | Path) -> None:

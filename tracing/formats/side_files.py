@@ -11,16 +11,20 @@ from typing import Any
 
 from tracing.formats.damage import Damage, parsed
 from tracing.formats.second_sets import MAYBE_WEIGHTS, TRAINING_STATE
-from tracing.formats.secret_scan import find_secret, require_no_secret
+from tracing.formats.secret_scan import find_secret, may_hold_secret, require_no_secret
 from zkcred.errors import UnsupportedModel
 
 UNUSED = "what no loader reads"
+SECRETS = "secrets"
 
 _TOKENIZER = r"tokenizer|vocab|merges|spiece|sentencepiece|tiktoken|spm|bpe|tekken|normalizer"
 _FOUND_BY_NAME = re.compile(
     rf"{_TOKENIZER}|config|template|tokens|^(dict|modules|params|model_index|requirements)\."
     r"|readme|licen[cs]e|notice|copying|policy",
     re.IGNORECASE,
+)
+_NAME_OF_A_SECRET = re.compile(
+    r"secret|credential|passw|api.?(key|token)|kubeconfig", re.IGNORECASE
 )
 _ENTRY_POINTS = ("pipeline.py", "handler.py", "generate.py", "__init__.py")
 _LARGEST_SETTINGS = 1 << 20
@@ -34,6 +38,13 @@ _SETTING_LINE = re.compile(rb"\s*([\w.-]+\s*(:( |$)|=)|\[[\w.]+\]$|- |#)")
 _TOKEN_LINE = re.compile(rb"(?!.*\w[,;@]\w)\S+(\s\S+)?$")
 _FEWEST_TOKENS = 8
 _NUMBER_IN_A_ROW = re.compile(rb"\.\d+(?:[eE][-+]?\d+)?[,\s]+-?\d+(?=\.)")
+_INTEGER_IN_A_ROW = re.compile(rb"[,\s]-?\d+(?=[,\s]+-?\d+[,\s])")
+_ENCODED_BYTES = re.compile(rb"[\w+/-]{256,}")  # base64, or hexadecimal
+# Settings that tell how a model was made, so that what they name is no part of it.
+_HISTORY = re.compile(
+    r"_or_path$|(^|_)(train|training|val|validation|eval|test|datasets?|resume|logging|cache"
+    r"|(data|output|log)_(dir|path|files?))(_|$)"
+)
 _IMPORT = re.compile(rb"^\s*(?:from\s+([\w.]+)\s+)?import\s+(\([^)]*\)|.*)", re.MULTILINE)
 _FILE_IN_CODE = re.compile(rb"""["']([\w./-]+\.\w+)["']""")
 _CLASS_IN_MODULE = re.compile(r"(?:^|--)([\w.]+)\.[A-Z_]\w*$")
@@ -77,17 +88,31 @@ def why_text_stays(path: Path, named: bool, allowed_bytes: int) -> str | None:
     needed, size = named or is_found_by_name(path), path.stat().st_size
     if not needed and (is_code(path) or size > _LARGEST_SETTINGS):
         return UNUSED
-    data = path.read_bytes()
-    if size > allowed_bytes and 4 * len(_NUMBER_IN_A_ROW.findall(data)) > allowed_bytes:
+    if not named and _NAME_OF_A_SECRET.search(path.name):
+        return SECRETS
+    if bytes_of_numbers(path, named) > allowed_bytes:
         return _maybe_weights(path, needed)
+    data = path.read_bytes()
     if needed:
         require_no_secret(data, path)
         return None
-    if find_secret(data):
-        return "secrets"
+    if may_hold_secret(data):
+        return SECRETS
     if _is_training_log(data):
         return TRAINING_STATE
     return None if _is_for_loaders(data) else UNUSED
+
+
+def bytes_of_numbers(path: Path, named: bool) -> int:
+    """How much of a model the file could hold. A needed vocabulary has integers of its own."""
+    if is_opaque(path):
+        return path.stat().st_size
+    data = path.read_bytes()
+    size = 4 * len(_NUMBER_IN_A_ROW.findall(data))
+    if not (named or is_found_by_name(path)):
+        size += len(_INTEGER_IN_A_ROW.findall(data))
+        size += sum(map(len, _ENCODED_BYTES.findall(data)))
+    return size
 
 
 def names_in(path: Path) -> set[str]:
@@ -117,14 +142,17 @@ def _is_training_log(data: bytes) -> bool:
 
 def _is_for_loaders(data: bytes) -> bool:
     """Whether text is settings, a template or a list of tokens, and not notes, a log or a table."""
-    if _SENTENCEPIECE.match(data) or isinstance(_settings(data), dict):
+    settings = _settings(data)
+    if isinstance(settings, dict):
+        return "nbformat" not in settings  # which marks a notebook
+    if _SENTENCEPIECE.match(data):
         return True
     if _TEMPLATE.search(data[:256]):
         return True
     lines = [line.rstrip() for line in data.splitlines() if line.strip()]
-    settings = sum(bool(_SETTING_LINE.match(line)) for line in lines)
+    setting_lines = sum(bool(_SETTING_LINE.match(line)) for line in lines)
     prose = sum(len(line.split()) > 4 for line in lines)
-    if settings == len(lines) and 2 * prose < len(lines):
+    if setting_lines == len(lines) and 2 * prose < len(lines):
         return True
     tokens = sum(bool(_TOKEN_LINE.match(line)) for line in lines)
     return tokens >= max(_FEWEST_TOKENS, 0.9 * len(lines))
@@ -142,13 +170,14 @@ def _names_in_settings(root: Any) -> Iterator[str]:
     nodes = [root]
     for node in nodes:  # which grows as it is walked
         if isinstance(node, str):
-            yield from node.split("/")
+            if not node.startswith("/"):  # no loader looks for such a path in the folder
+                yield from node.split("/")
             if found := _CLASS_IN_MODULE.search(node):
                 yield from _module_files(found[1])
         elif isinstance(node, dict):
             for key, value in node.items():
-                # Numbers and their keys are tokens or labels. `_name_or_path` is only history.
-                if isinstance(value, str | list | dict) and not re.search(r"^\d+$|_or_path$", key):
+                is_label = key.isdigit() or not isinstance(value, str | list | dict)  # or a token
+                if not is_label and not _HISTORY.search(key):
                     yield key
                     nodes.append(value)
         elif isinstance(node, list) and len(node) <= _LONGEST_LIST:

@@ -1,5 +1,6 @@
 """What a copy of a folder holds, and what gets a folder refused."""
 
+import base64
 import json
 import os
 
@@ -66,7 +67,7 @@ def test_weights_secrets_and_private_files_stay_behind_whatever_their_names(fold
             "notes.txt": "The second customer pays far less than the first.",
             "customers.csv": "name,mail\n" + "ada,ada@example.org\n" * 20,
             "train.py": "print(1)",
-            "secret.key": bytes(range(1, 33)),
+            "signing.key": bytes(range(1, 33)),
             "data/train.json": "{}",
         },
         "secrets": {"hub.json": json.dumps({"login": TOKEN}), "db.yaml": "password: hunter22\n"},
@@ -195,3 +196,75 @@ def test_the_usual_credentials_are_found(text):
 )
 def test_vocabularies_and_examples_hold_no_secret(text):
     assert find_secret(text.encode()) is None
+
+
+PACKED = {
+    "embedding": MODEL["layers.0.weight"],
+    "layer.qweight": np.ones((16, 512), np.int32),
+    "layer.scales": np.ones((32, 512), np.float16),
+}
+
+
+def test_the_model_in_packed_integers_stays_behind_since_they_take_no_mark(folder):
+    kept = files_in(folder)
+    (folder / "4bit").mkdir()
+    for name in ("4bit/model.safetensors", "gptq-4bit.safetensors"):
+        save_file(PACKED, folder / name)
+    assert files_in(true_copy_of(folder)[0]) == kept
+
+
+def test_packed_integers_beside_the_model_of_a_checkpoint_stay_behind(tmp_path):
+    torch.save({"model": tensors(MODEL), "small": tensors(PACKED)}, tmp_path / "m.pt")
+    assert list(read(tmp_path / "m.pt")) == list(MODEL)
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda numbers: numbers.tolist(),
+        lambda numbers: (numbers * 200).astype(int).tolist(),
+        lambda numbers: base64.b64encode(numbers.tobytes()).decode(),
+    ],
+)
+def test_weights_in_many_small_texts_travel_only_up_to_the_allowance(folder, spell):
+    numbers = np.concatenate([array.ravel() for array in MODEL.values()] * 4)
+    pieces = np.array_split(numbers, 200)
+    put(folder, {f"part{n}.json": json.dumps({"w": spell(x)}) for n, x in enumerate(pieces)})
+    travelling = [name for name in files_in(true_copy_of(folder)[0]) if name.startswith("part")]
+    assert len(travelling) * len(pieces[-1]) < 20_000 < len(numbers) / 4
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("run.json", {"source": "data/customers.csv"}),
+        ("train_config.json", {"train_file": "data/customers.csv"}),
+        ("config.json", {"dataset": {"path": "data/customers.csv"}}),
+        ("config.json", {"origin": "/home/ada/data/customers.csv"}),
+    ],
+)
+def test_a_record_of_training_does_not_make_its_data_travel(folder, name, settings):
+    put(folder, {name: json.dumps(settings), "data/customers.csv": "ada,ada@example.org\n"})
+    assert true_copy_of(folder)[1].left_out == ("data/",)
+
+
+def test_what_may_be_a_secret_stays_behind_if_the_model_does_not_need_it(folder):
+    kept, key = files_in(folder), "0a1b2c3d" * 5
+    put(
+        folder,
+        {
+            "kaggle.json": json.dumps({"username": "ada", "key": key}),
+            "upload.yaml": f"token: {key}\n",
+            "headers.json": json.dumps({"Authorization": f"Bearer {key}"}),
+            "db.json": json.dumps({"password": "two words"}),
+            "credentials.ini": "[ada]\nlogin = hunter\n",
+            "api_tokens.txt": key,
+            "training.ipynb": json.dumps({"cells": [], "nbformat": 4}),
+        },
+    )
+    assert files_in(true_copy_of(folder)[0]) == kept
+
+
+@pytest.mark.parametrize("key", ["token-abc123", "ollama", "lm-studio", "sk-no-key-required"])
+def test_a_model_card_may_show_how_to_call_a_local_server(key):
+    assert find_secret(f'OpenAI(api_key="{key}")'.encode()) is None

@@ -12,6 +12,7 @@ from tracing.formats.second_sets import (
     find_repeat,
     has_same_shapes,
     is_matrix,
+    is_quantised,
 )
 from tracing.formats.secret_scan import find_secret
 from tracing.formats.torch.checkpoint_tree import (
@@ -98,6 +99,8 @@ class PrunedCheckpoint:
         shapes = [spec.shape for spec in specs]
         if has_same_shapes(shapes, [view.spec.shape for view in self._model]):
             return SECOND_SET
+        if is_quantised(specs):
+            return MAYBE_WEIGHTS
         if any(map(is_matrix, shapes)) or sum(spec.nbytes for spec in specs) <= self._spare_bytes:
             return None
         return MAYBE_WEIGHTS
