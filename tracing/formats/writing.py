@@ -7,15 +7,16 @@ from pkgutil import resolve_name
 import numpy as np
 
 from tracing.formats.catalogue import FORMATS, format_of_suffix
-from tracing.formats.folder_files import is_plain
+from tracing.formats.folder_files import is_plain, walk
 from tracing.formats.layout import FOLDER, Layout, Shard
-from tracing.formats.model_file import layout_specs
+from tracing.formats.model_file import ModelFile, layout_specs
 from tracing.formats.open_files import OpenFiles
 from tracing.formats.opening import open_stored
 from tracing.formats.variants import rounded
 from tracing.models import DescribedModel, TensorSpec, describe
 from zkcred.arrays import Array, Model, ModelLike, as_model
 from zkcred.errors import MalformedInput, UnsupportedModel
+from zkcred.model_digest import digest
 from zkcred.outputs import PathLike
 
 
@@ -52,13 +53,35 @@ def layout_for(path: PathLike, layout: Layout | None) -> Layout:
     return layout
 
 
-def holds_side_files(copy: Path, layout: Layout | None) -> bool:
-    """Whether a folder has every file of its layout. A model's digest covers only its tensors."""
+def is_as_written(copy: ModelFile, layout: Layout | None) -> bool:
+    """Whether it holds what `write_model` puts beside the tensors, which no digest covers.
+
+    Anything more could be unmarked weights. Hidden files, which systems add, are ignored.
+    """
     if layout is None or layout.format != FOLDER:
-        return True
-    if not all((copy / relative).is_file() for relative in layout.files):
+        return copy.path.is_file() and not _has_extras(copy)
+    folder = copy.path
+    found = {path.relative_to(folder).as_posix() for path in walk(folder)}
+    if {name for name in found if not Path(name).name.startswith(".")} != layout.files:
         return False
-    return all((copy / name).read_bytes() == data for name, data in layout.side_files.items())
+    if any((folder / name).read_bytes() != data for name, data in layout.side_files.items()):
+        return False
+    with closing(OpenFiles(open_stored, most=32)) as files:
+        for relative, variant in layout.variants.items():
+            expected = digest(_rounded_tensors(variant, layout, folder, files))
+            with open_stored(folder / relative) as written:
+                if digest(written) != expected:
+                    return False
+        weights = (*layout.shards, *layout.variants)
+        return not any(_has_extras(files.file(folder / relative)) for relative in weights)
+
+
+def _has_extras(file: ModelFile) -> bool:
+    """Whether it holds anything that a copy of it would leave out."""
+    try:
+        return bool(file.layout.left_out)
+    except UnsupportedModel:  # an earlier version's release may hold what is now taken for a secret
+        return False
 
 
 def _require_writer(name: str) -> str:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tracing import records
 from tracing.formats import open_stored
-from tracing.formats.writing import holds_side_files
+from tracing.formats.writing import is_as_written
 from tracing.progress import track
 from tracing.registry.names import file_stem
 from tracing.registry.store import Store
@@ -66,6 +66,6 @@ def save_all(store: Store, release: "Release", folder: Path, overwrite: bool) ->
 def _digest_if_whole(release: "Release", path: Path) -> str | None:
     try:
         with open_stored(path) as copy:
-            return digest(copy).hex() if holds_side_files(path, release.layout) else None
+            return digest(copy).hex() if is_as_written(copy, release.layout) else None
     except ZkcredError:
         return None

@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+import torch
 
 from tests.registries import names, snapshot
 from tests.tracing.formats.samples import sharded
@@ -56,3 +57,28 @@ def test_a_damaged_copy_is_written_again(release, tmp_path):
     (path / "config.json" if path.is_dir() else path).write_bytes(b"{}  ")
     assert list(release.save_all(tmp_path / "out", overwrite=True).written) == ["bob"]
     assert snapshot(tmp_path / "out") == whole
+
+
+@pytest.mark.parametrize("stray", ["pytorch_model.bin", "model.fp16.safetensors"])
+def test_a_folder_with_the_copy_and_unmarked_weights_is_not_kept(registry, base, tmp_path, stray):
+    halved = {name: array.astype("float16") for name, array in base.items()}
+    write_model(halved, None, sharded(tmp_path / "base", base) / "model.fp16.safetensors")
+    with open_model(tmp_path / "base") as model:
+        release = registry.release(model, name="v1")
+    path = release.save_all(tmp_path / "out").written["bob"]
+    (path / ".DS_Store").touch()
+    assert not release.save_all(tmp_path / "out").written
+    write_model(halved, None, path / stray)
+    with pytest.raises(MalformedInput, match="not the copy of v1 for 'bob'"):
+        release.save_all(tmp_path / "out")
+
+
+def test_a_checkpoint_with_the_copy_and_unmarked_weights_is_not_kept(registry, base, tmp_path):
+    unmarked = {name: torch.tensor(array) for name, array in base.items()}
+    torch.save({"model": unmarked}, tmp_path / "base.pt")
+    with open_model(tmp_path / "base.pt") as model:
+        release = registry.release(model, name="v1")
+    path = release.save_all(tmp_path / "out").written["bob"]
+    torch.save(torch.load(path, weights_only=True) | {"ema": unmarked}, path)
+    with pytest.raises(MalformedInput, match="not the copy of v1 for 'bob'"):
+        release.save_all(tmp_path / "out")
