@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import zkcred
-from tracing.formats import DEFAULT_LIMITS, Limits, open_model
+from tracing.formats import DEFAULT_LIMITS, Limits, ModelFile, open_model
 from zkcred.errors import MalformedInput, ZkcredError
 from zkcred.outputs import PathLike
 
@@ -37,7 +37,8 @@ class Receipt:
         if zkcred.seals.is_package(path):
             with Path(path).open("rb") as package:
                 return cls.sign(key, zkcred.seals.package_digest(package), head)
-        return cls.sign(key, file_digest(Path(path), limits), head)
+        with open_received(Path(path), limits) as model:
+            return cls.sign(key, zkcred.digest(model), head)
 
     def verify(self, public_key: zkcred.PublicKey) -> None:
         """Return None, or raise `zkcred.InvalidProof`."""
@@ -56,14 +57,12 @@ class Receipt:
         return cls(body[:32], body[32:64], body[64:])
 
 
-def file_digest(path: Path, limits: Limits) -> bytes:
+def open_received(path: Path, limits: Limits) -> ModelFile:
     """What a receipt signs. A file that is no base, such as a GGUF, is read as a suspect is."""
     try:
-        model = open_model(path, limits=limits)
+        return open_model(path, limits=limits)
     except ZkcredError:
-        model = open_model(path, limits=limits, suspect=True)
-    with model:
-        return zkcred.digest(model)
+        return open_model(path, limits=limits, suspect=True)
 
 
 def parse_head(text: str) -> bytes:

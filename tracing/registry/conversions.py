@@ -12,11 +12,12 @@ from tracing import records
 from tracing.certificates.screening import find_marks
 from tracing.formats import Limits, open_model
 from tracing.records.readouts import CarrierReadout, score_readouts
-from tracing.records.receipts import file_digest
+from tracing.records.receipts import open_received
 from tracing.registry.log import Recipient
 from tracing.registry.reading import read_suspect
 from tracing.registry.store import Store
 from zkcred.errors import MalformedInput, UnsupportedModel
+from zkcred.model_digest import digest as model_digest
 
 if TYPE_CHECKING:
     from tracing.registry.release import Release
@@ -38,16 +39,27 @@ def checked_digest(
             raise MalformedInput(
                 f"{name!r} has no copy of {release.name}; issue one, and convert that"
             )
-    with open_model(path, limits=limits, suspect=True) as converted:
+    with (
+        open_model(path, limits=limits, suspect=True) as converted,
+        open_received(path, limits) as signed,
+    ):
+        if converted.unread:  # that part could be anyone's copy
+            raise UnsupportedModel(
+                f"{path} was not read whole, so it was not logged: {converted.unread[0]}"
+            )
         readouts = read_suspect(store, [release], converted, ())
         shows_recipient = _shows(readouts, release.name, recipient.slot)
+        if signed.specs != converted.specs:  # a receipt covers only a checkpoint's model
+            in_signed = read_suspect(store, [release], signed, ())
+            shows_recipient &= _shows(in_signed, release.name, recipient.slot)
+            readouts += in_signed
+        digest = model_digest(signed)
     # The same words for another's copy as for the base, or this would be a trace for free.
     if not shows_recipient:
         raise UnsupportedModel(
             f"{path} does not trace to {name!r} beyond doubt, so it was not logged; convert that "
             f"recipient's own copy of {release.name}, and quantise it less if you did"
         )
-    digest = file_digest(path, limits)
     with store.reading() as log:
         is_anothers = log.holders(digest.hex()) not in ({}, {recipient.slot: release.name})
         is_own_model = store.doubts(log).against_suspect(digest.hex())

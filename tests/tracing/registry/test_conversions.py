@@ -4,12 +4,15 @@ import re
 
 import onnx
 import pytest
+import torch
 
 import tracing
 import zkcred
+from benchmarks.support import junk
 from tests.registries import names, small_model
 from tests.tracing.formats.exports import perceptron, write_gguf
 from tracing import Receipt, attacks, open_model, write_model
+from tracing.formats import Limits
 from zkcred import MalformedInput, UnsupportedModel
 
 
@@ -135,3 +138,28 @@ def test_a_batch_does_not_take_a_converted_file_for_the_copy(release, copies, tm
     release.deliver("alice", convert(copies["alice"], tmp_path / "out/alice.safetensors"))
     with pytest.raises(MalformedInput, match="is not the copy"):
         release.save_all(tmp_path / "out")
+
+
+@pytest.mark.parametrize("suffix", [".gguf", ".safetensors"])
+def test_a_folder_that_holds_another_copy_too_is_refused(release, copies, tmp_path, suffix):
+    (tmp_path / "out").mkdir()
+    convert(copies["alice"], tmp_path / f"out/model{suffix}")
+    convert(copies["alice"], tmp_path / "out/other.onnx")
+    release.deliver("alice", tmp_path / "out")
+    convert(copies["bob"], tmp_path / "out/stale.gguf")
+    with pytest.raises(UnsupportedModel, match="more than the copy of 'alice'"):
+        release.deliver("alice", tmp_path / "out")
+
+
+def test_the_weights_that_a_receipt_covers_must_be_those_that_trace(release, copies, tmp_path):
+    models = {"model": {"w": small_model(1)["layers.1.weight"]}, "ema": copies["alice"]}
+    tensors = {key: {n: torch.tensor(x) for n, x in each.items()} for key, each in models.items()}
+    torch.save(tensors, tmp_path / "a.pt")
+    with pytest.raises(UnsupportedModel, match="does not trace to 'alice'"):
+        release.deliver("alice", tmp_path / "a.pt")
+
+
+def test_a_file_that_was_not_read_whole_is_not_logged(release, copies, tmp_path):
+    junk.zeros(copies["alice"], tmp_path / "a.npz", 8)
+    with pytest.raises(UnsupportedModel, match=r"not logged.*--max-unpacked-bytes"):
+        release.deliver("alice", tmp_path / "a.npz", limits=Limits(max_unpacked_bytes=1000))
