@@ -69,7 +69,9 @@ def trace(
         else:
             with open_suspect(suspect, limits) as weights:
                 if suspect.is_file() and detect(suspect, limits) in ("onnx", "ort"):
-                    observed += ml_adapters.blackbox.onnx_answers(registry, suspect, limits=limits)
+                    observed += ml_adapters.blackbox.onnx_answers(
+                        registry, suspect, limits=limits, unread=weights.unread
+                    )
                 finding = registry.trace(weights, answers=observed, budget=level, parent=public)
     if report:
         write_bytes(report, registry.report(finding).encode(), overwrite=force)

@@ -87,12 +87,16 @@ def _replies(suspect: Suspect, probes: Array) -> list[Array | None]:
 
 
 def onnx_answers(
-    registry: Registry, path: PathLike, *, limits: Limits = DEFAULT_LIMITS
+    registry: Registry,
+    path: PathLike,
+    *,
+    limits: Limits = DEFAULT_LIMITS,
+    unread: list[str] | None = None,
 ) -> list[Answers]:
     """Run the probes of every release that fits an ONNX file, for `Registry.trace`.
 
     A graph that cannot be run within `limits` gives a warning and no answers, since its weights
-    can still be read.
+    can still be read. Give the suspect's own list as `unread`, and the finding will say so too.
     """
     carriers = [each for release in registry.releases() for _, each in release.probed_carriers()]
     if not carriers:
@@ -108,6 +112,8 @@ def onnx_answers(
             return answers_of(registry, graph)
     except UnsupportedModel as error:
         logging.getLogger("zkcred").warning("%s; only its weights are traced", error)
+        if unread is not None:
+            unread.append(str(error))
         return []
 
 

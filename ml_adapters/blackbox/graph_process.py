@@ -4,13 +4,14 @@ A graph is a program. It can loop for ever or fill the memory, even while it is 
 """
 
 import contextlib
+import os
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -20,6 +21,8 @@ from zkcred.arrays import Array
 from zkcred.errors import UnsupportedModel
 
 _PYTHON_ERROR = b"Traceback (most recent call last)"
+_PATIENCE = 10  # a busy machine may take this many times as long as the graph's time
+_SHORTEST_WAIT = 0.05  # seconds
 
 
 class GraphProcess:
@@ -49,21 +52,19 @@ class GraphProcess:
     def ask(
         self, request: dict[str, Any], arrays: Sequence[Array] = ()
     ) -> tuple[dict[str, Any], list[Array]]:
-        timer, started = (
-            threading.Timer(min(self.seconds, 1e6), self._process.kill),
-            time.monotonic(),
-        )
-        timer.daemon = True
-        timer.start()
+        used, answered = self._stopwatch(), threading.Event()
+        watcher = threading.Thread(target=self._watch, args=(used, answered), daemon=True)
+        watcher.start()
         try:
-            bounds = {"seconds": self.seconds, "memory": self.memory}
+            bounds = {"seconds": _PATIENCE * self.seconds, "memory": self.memory}
             graph_runner.send(self._requests, request | bounds, arrays)
             reply, outputs = graph_runner.receive(self._replies)
         except (EOFError, OSError):
             reply, outputs = None, []
         finally:
-            timer.cancel()
-            self.seconds -= time.monotonic() - started
+            answered.set()
+            watcher.join()
+            self.seconds -= used()
         if self.seconds <= 0:
             raise self._over("time", "max_graph_seconds")
         if reply is None:
@@ -73,6 +74,27 @@ class GraphProcess:
         if "failure" in reply:
             raise self._cannot_run(reply["failure"])
         return reply, outputs
+
+    def _stopwatch(self) -> Callable[[], float]:
+        """Gives the seconds used from now on. Waiting for a busy processor hardly counts."""
+        started, worked_before = time.monotonic(), _processor_seconds(self._process.pid)
+
+        def used() -> float:
+            passed, worked = time.monotonic() - started, _processor_seconds(self._process.pid)
+            if worked is None or worked_before is None:
+                return passed
+            return min(passed, max(worked - worked_before, passed / _PATIENCE))
+
+        return used
+
+    def _watch(self, used: Callable[[], float], answered: threading.Event) -> None:
+        """End the process if its time is up before it has answered."""
+        left = self.seconds
+        while not answered.wait(min(max(left, _SHORTEST_WAIT), threading.TIMEOUT_MAX)):
+            left = self.seconds - used()
+            if left <= 0:
+                self._process.kill()
+                return
 
     def _cannot_run(self, reason: str) -> UnsupportedModel:
         return UnsupportedModel(f"{self._path} cannot be run ({reason})")
@@ -92,6 +114,18 @@ class GraphProcess:
         if _PYTHON_ERROR in log:  # a bug of ours must not pass for the graph's fault
             return RuntimeError(f"the graph's process failed:\n{log.decode(errors='replace')}")
         return self._cannot_run(f"onnxruntime crashed, with status {self._process.returncode}")
+
+
+def _processor_seconds(process: int) -> float | None:
+    """What a process has used, in all its threads. Only Linux tells."""
+    if sys.platform != "linux":
+        return None
+    try:
+        fields = Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return None
+    user, system = fields[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:

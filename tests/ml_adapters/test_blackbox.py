@@ -7,6 +7,7 @@ import torch
 from click.testing import CliRunner
 from onnx import TensorProto, helper, numpy_helper
 
+import tracing
 from ml_adapters import blackbox
 from ml_adapters.blackbox.onnx_graph import OnnxGraph
 from ml_adapters.pytorch import attacks
@@ -178,3 +179,6 @@ def test_a_graph_for_another_task_is_not_asked_and_one_that_cannot_run_says_so(
     assert blackbox.onnx_answers(registry, broken) == []
     assert "cannot be run" in caplog.text
     assert "Unheard" in caplog.text
+    with tracing.open_model(broken, suspect=True) as weights:
+        blackbox.onnx_answers(registry, broken, unread=weights.unread)
+        assert "cannot be run" in registry.trace(weights).cautions[-1]

@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 from benchmarks.support import junk
+from ml_adapters.blackbox import graph_process
 from ml_adapters.blackbox.onnx_graph import OnnxGraph
 from tests.registries import small_model
 from tests.tracing.formats.exports import perceptron, write_ort
@@ -43,11 +44,23 @@ def test_the_time_is_for_all_batches_together(tmp_path):
     """By this clock, every request takes 100 seconds."""
     junk.slow_loop(MODEL, tmp_path / "m", turns=1)
     clock = mock.Mock(**{"monotonic.side_effect": range(0, 10**6, 100)})
-    with mock.patch("ml_adapters.blackbox.graph_process.time", clock):
+    unknown = mock.patch.object(graph_process, "_processor_seconds", return_value=None)
+    with mock.patch.object(graph_process, "time", clock), unknown:
         graph = OnnxGraph(tmp_path / "m", limits=PATIENT)
         assert graph(np.ones((3 * 64, 20), np.float32))[0].shape == (3 * 64, 10)
         with closing(graph), pytest.raises(UnsupportedModel, match="--max-graph-seconds"):
             graph(np.ones((3 * 64, 20), np.float32))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a process's own time")
+def test_waiting_for_a_busy_processor_counts_for_a_tenth(tmp_path):
+    onnx.save(perceptron(MODEL), tmp_path / "m")
+    clock = mock.Mock(**{"monotonic.side_effect": range(0, 10**6, 100)})
+    with mock.patch.object(graph_process, "time", clock):
+        graph = OnnxGraph(tmp_path / "m", limits=PATIENT)
+        assert graph(np.ones((50 * 64, 20), np.float32))[0].shape == (50 * 64, 10)
+        with closing(graph), pytest.raises(UnsupportedModel, match="--max-graph-seconds"):
+            graph(np.ones((10 * 64, 20), np.float32))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a limit on memory")

@@ -26,7 +26,7 @@ class Limits:
     max_header_values: int = 1_000_000
     max_graph_seconds: int = 4
     max_graph_bytes: int = 512 << 20
-    # The files of a suspect folder share the limits on values and unpacked bytes equally.
+    # A file of a suspect folder gets one part in so many of the values and unpacked bytes.
     shared_by: int = 1
 
     def check_header(self, path: Path, size: int) -> None:

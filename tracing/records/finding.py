@@ -9,6 +9,8 @@ import msgspec
 from tracing.carriers.interface import Coverage
 from tracing.certificates.thresholds import Threshold, lowest_threshold
 
+NOT_ALL_READ = "Not all of the suspect was read"  # how that caution begins
+
 
 class Verdict(StrEnum):
     ATTRIBUTE = "certified-attribute"
@@ -172,7 +174,7 @@ class Finding(msgspec.Struct, frozen=True):
     leads: tuple[Lead, ...]
     readings: tuple[Reading, ...]
     suspect: SuspectFile | None = None
-    cautions: tuple[str, ...] = ()  # what else the log holds that bears on the certificates
+    cautions: tuple[str, ...] = ()  # what else bears on the verdict: in the log, or left unread
     seals: tuple[SealOutcome, ...] = ()
 
     def __repr__(self) -> str:

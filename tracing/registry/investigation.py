@@ -12,7 +12,7 @@ from tracing.certificates.screening import bias_chance
 from tracing.formats import ModelFile
 from tracing.formats.packed import unread_packing
 from tracing.models import describe
-from tracing.records.finding import Finding
+from tracing.records.finding import NOT_ALL_READ, Finding
 from tracing.records.readouts import CarrierReadout
 from tracing.records.suspects import Answers, answers_model, identify
 from tracing.registry.cases import shown_finding
@@ -86,7 +86,11 @@ def investigate(
         read_seals(store, releases, shown, readouts)
         with store.reading() as log:
             shown = shown_finding(store, log, releases, name)
-    return msgspec.structs.replace(shown, suspect=identity)  # a stored case may name another file
+    cautions = shown.cautions
+    if suspect is not None and (unread := _unread_weights(suspect)):
+        cautions += (f"{NOT_ALL_READ}: {unread}.",)
+    # A stored case may be of another file, of which the same was read.
+    return msgspec.structs.replace(shown, suspect=identity, cautions=cautions)
 
 
 def _accept_parent(store: Store, releases: Sequence[Release], parent: Model) -> str:

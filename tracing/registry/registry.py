@@ -13,7 +13,7 @@ from tracing.carriers.interface import Observed, Plan
 from tracing.codes import Scheme, require_capacity
 from tracing.formats import Layout, ModelFile
 from tracing.planner import plan_scheme
-from tracing.records.finding import Finding
+from tracing.records.finding import NOT_ALL_READ, Finding
 from tracing.records.receipts import Receipt, parse_head
 from tracing.records.suspects import Answers, probes_digest, suspect_model
 from tracing.registry import status
@@ -382,7 +382,10 @@ class Registry:
 
         if isinstance(case, str):
             return render(self.finding(case), self.status())
-        return render(replace(self.finding(case.case), suspect=case.suspect), self.status())
+        current = self.finding(case.case)
+        unread = tuple(line for line in case.cautions if line.startswith(NOT_ALL_READ))
+        shown = replace(current, suspect=case.suspect, cautions=current.cautions + unread)
+        return render(shown, self.status())
 
 
 def _key_text(key: zkcred.PublicKey | None) -> str | None:

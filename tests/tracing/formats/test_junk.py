@@ -52,6 +52,15 @@ def stride_of_zero(copy, path):
     torch.save({"junk": torch.ones(1).expand(60_000, 60_000), **state}, path)
 
 
+def one_storage_in_many_shapes(copy, path):
+    """Each view is as tidy as a real weight, and comes first."""
+    noise = torch.rand(1 << 14)
+    sizes = [1 << power for power in range(8)]
+    shapes = [(a, b, c, -1) for a in sizes for b in sizes for c in sizes if a * b * c <= 1 << 14]
+    views = {f"junk{shape}": noise.view(shape) for shape in shapes}
+    torch.save(views | {name: torch.tensor(array) for name, array in copy.items()}, path)
+
+
 def many_small_bombs(copy, path):
     """Each is within the limits."""
     path.mkdir()
@@ -69,6 +78,7 @@ LEAKS = {
     "overlapping offsets": junk.overlapping_offsets,
     "zeros": partial(junk.zeros, mebibytes=64),
     "a stride of zero": stride_of_zero,
+    "one storage in many shapes": one_storage_in_many_shapes,
     "many small bombs": many_small_bombs,
 }
 
@@ -203,3 +213,31 @@ def test_a_format_that_is_not_read_is_named_for_what_it_is(tmp_path, name, head,
     for path in (tmp_path / name, tmp_path):
         with pytest.raises(MalformedInput, match=f"{name} is {kind}"):
             open_model(path, suspect=True)
+
+
+@pytest.mark.parametrize("other", [b"", b"print(1)\n" * 40_000], ids=["empty", "large"])
+def test_files_that_are_no_models_take_no_share_of_the_limits(release, tmp_path, other):
+    state = {f"layer{n}": torch.ones(32, 32) for n in range(100)}
+    torch.save(state, tmp_path / "pytorch_model.bin")
+    for number in range(60):
+        (tmp_path / f"{number}.py").write_bytes(other)
+    with open_model(tmp_path, suspect=True, limits=LIMITS) as suspect:
+        assert (list(suspect), suspect.unread) == (list(state), [])
+
+
+def test_many_tiny_models_leave_a_large_one_its_share_of_the_limits(tmp_path):
+    state = {f"layer{n}": torch.ones(32, 32) for n in range(100)}
+    torch.save(state, tmp_path / "pytorch_model.bin")
+    for number in range(60):
+        write_model({f"tiny{number}": np.ones(1)}, None, tmp_path / f"{number}.safetensors")
+    with open_model(tmp_path, suspect=True, limits=LIMITS) as suspect:
+        assert (len(suspect), suspect.unread) == (160, [])
+
+
+def test_a_finding_that_names_nobody_says_what_went_unread(release, tmp_path):
+    junk.empty_lists(small_model(), tmp_path / "leak", 100_000)
+    with open_model(tmp_path / "leak", suspect=True, limits=LIMITS) as suspect:
+        finding = release[0].trace(suspect)
+    assert (finding.accused, len(finding.cautions)) == ((), 1)
+    assert "--max-header-values" in finding.cautions[0]
+    assert "--max-header-values" in release[0].report(finding)

@@ -127,7 +127,8 @@ class _ConstantCollector:
         offset = parsed(int, fields.get("offset", "0"))
         path = self._external(fields["location"], offset, size)
         load = partial(_load_external, tensor, path, offset, size, spec)
-        return OnnxConstant(name, spec, load, size, lambda: Origin((path, offset, spec), size))
+        origin = Origin((path, offset, spec), size, source=(path, offset))
+        return OnnxConstant(name, spec, load, size, lambda: origin)
 
     def _sparse(self, sparse: onnx.SparseTensorProto, name: str) -> OnnxConstant:
         values, indices = self._dense(sparse.values, name), self._dense(sparse.indices, name)

@@ -103,4 +103,4 @@ def _origin(checkpoint: Checkpoint, view: StorageView) -> Origin:
     size = checkpoint.sizes[view.storage]
     spanned = min(view.span, view.spec.size) * view.spec.dtype.itemsize
     stored = spanned * checkpoint.deflated.get(view.storage, size) // max(size, 1)
-    return Origin((id(checkpoint), view), stored, tidy=spanned == size)
+    return Origin((id(checkpoint), view), stored, spanned == size, (id(checkpoint), view.storage))
