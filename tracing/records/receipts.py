@@ -38,6 +38,8 @@ class Receipt:
             with Path(path).open("rb") as package:
                 return cls.sign(key, zkcred.seals.package_digest(package), head)
         with open_received(Path(path), limits) as model:
+            if model.unread:  # its digest would be that of some part
+                raise MalformedInput(f"{path} was not read whole: {model.unread[0]}")
             return cls.sign(key, zkcred.digest(model), head)
 
     def verify(self, public_key: zkcred.PublicKey) -> None:

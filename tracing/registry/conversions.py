@@ -4,6 +4,7 @@ The check is no investigation. It reads no row but that recipient's, names nobod
 charged. spec/registry.md says why that leaves every later verdict as it was.
 """
 
+from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,12 +12,13 @@ from typing import TYPE_CHECKING
 from tracing import records
 from tracing.certificates.screening import find_marks
 from tracing.formats import Limits, open_model
+from tracing.formats.folder_files import walk
 from tracing.records.readouts import CarrierReadout, score_readouts
 from tracing.records.receipts import open_received
 from tracing.registry.log import Recipient
 from tracing.registry.reading import read_suspect
 from tracing.registry.store import Store
-from zkcred.errors import MalformedInput, UnsupportedModel
+from zkcred.errors import MalformedInput, UnsupportedModel, ZkcredError
 from zkcred.model_digest import digest as model_digest
 
 if TYPE_CHECKING:
@@ -54,6 +56,8 @@ def checked_digest(
             shows_recipient &= _shows(in_signed, release.name, recipient.slot)
             readouts += in_signed
         digest = model_digest(signed)
+    if shows_recipient and path.is_dir():
+        readouts += _read_each_file(store, release, path, limits)
     # The same words for another's copy as for the base, or this would be a trace for free.
     if not shows_recipient:
         raise UnsupportedModel(
@@ -70,6 +74,19 @@ def checked_digest(
             "else, or nobody, and it was not logged; convert that copy alone"
         )
     return digest
+
+
+def _read_each_file(
+    store: Store, release: "Release", folder: Path, limits: Limits
+) -> Iterator[CarrierReadout]:
+    """Where a folder holds a weight twice, reading it as a whole takes only one of the two."""
+    for path in walk(folder):
+        try:
+            file = open_model(path, limits=limits, suspect=True)
+        except ZkcredError:  # it is no model
+            continue
+        with file:
+            yield from read_suspect(store, [release], file, ())
 
 
 def _shows(readouts: list[CarrierReadout], release: str, slot: int) -> bool:

@@ -146,7 +146,8 @@ def test_a_folder_that_holds_another_copy_too_is_refused(release, copies, tmp_pa
     convert(copies["alice"], tmp_path / f"out/model{suffix}")
     convert(copies["alice"], tmp_path / "out/other.onnx")
     release.deliver("alice", tmp_path / "out")
-    convert(copies["bob"], tmp_path / "out/stale.gguf")
+    coarser = {f"old.{name}": x for name, x in attacks.quantised(copies["bob"], 4).items()}
+    convert(coarser, tmp_path / "out/stale.npz")
     with pytest.raises(UnsupportedModel, match="more than the copy of 'alice'"):
         release.deliver("alice", tmp_path / "out")
 
@@ -159,7 +160,12 @@ def test_the_weights_that_a_receipt_covers_must_be_those_that_trace(release, cop
         release.deliver("alice", tmp_path / "a.pt")
 
 
-def test_a_file_that_was_not_read_whole_is_not_logged(release, copies, tmp_path):
+def test_a_file_that_was_not_read_whole_is_not_logged_or_signed_for(
+    registry, key, release, copies, tmp_path
+):
     junk.zeros(copies["alice"], tmp_path / "a.npz", 8)
+    tight = Limits(max_unpacked_bytes=1000)
     with pytest.raises(UnsupportedModel, match=r"not logged.*--max-unpacked-bytes"):
-        release.deliver("alice", tmp_path / "a.npz", limits=Limits(max_unpacked_bytes=1000))
+        release.deliver("alice", tmp_path / "a.npz", limits=tight)
+    with pytest.raises(MalformedInput, match=r"not read whole.*--max-unpacked-bytes"):
+        Receipt.sign_file(key, tmp_path / "a.npz", registry.head(), limits=tight)
