@@ -172,3 +172,22 @@ def test_format_2_makes_the_same_package_and_still_reads_and_proves_its_seal(tmp
     finding = registry.trace(attacks.quantised(tracing.open_model(tmp_path / "copy"), 8))
     registry.public_evidence(finding.case, tmp_path / "public")
     assert (tmp_path / "public").read_bytes() == evidence.read_bytes()
+
+
+@pytest.mark.skipif(not (FIXTURES / "format-2" / "folder").exists(), reason="not yet generated")
+def test_format_2_issues_the_same_folder_with_its_variant_and_its_transposed_tie(tmp_path):
+    folder = FIXTURES / "format-2" / "folder"
+    head = (folder / "head.txt").read_text()
+    registry = tracing.Registry.restore(folder / "backup.zip", tmp_path / "registry", head=head)
+    release = registry.get_release("v1")
+    assert list(release.layout.variants) == ["model.fp16.safetensors"]
+    assert release.layout.reasons == {"train.py": "what no loader reads"}
+    assert release.carrier("spread").transposes
+    release.save("alice", tmp_path / "alice")
+    stored, issued = (
+        {path.name: path.read_bytes() for path in (place / "alice").iterdir()}
+        for place in (folder, tmp_path)
+    )
+    assert issued == stored
+    variant = tracing.open_model(folder / "alice" / "model.fp16.safetensors")
+    assert names(registry.trace(variant).accused) == ["alice"]
