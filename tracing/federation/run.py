@@ -15,7 +15,7 @@ from tracing.federation.noise import NoisyMean
 from tracing.federation.replies import Reply, as_reply
 from tracing.federation.starting import release_rounds
 from tracing.federation.sums import mean_of_sum
-from tracing.federation.tensors import completed, conformed, moved
+from tracing.federation.tensors import completed, conformed, moved, require_finite
 from tracing.federation.terms import CertifiedRounds, RunTerms
 from tracing.records.certified_rounds import PatternTerms
 from tracing.registry.names import clean_name
@@ -311,9 +311,11 @@ class Federation:
         self._begin(base, moments)
 
     def _begin(self, base: Model, moments: Model) -> None:
+        require_finite(base, self._round.base, "the next base")
         following = self._carrier.round(self.round + 1, base)  # may refuse the base too
         keep_all = self.certified_rounds or self._carrier.marks_adapter
         recent = following.number if keep_all else self._terms.stale_rounds
+        self._require_running()  # again, or these moments could replace another process's
         self._carrier.folder.append(following.number, base, moments, recent=recent)
         self._enter(following)
 

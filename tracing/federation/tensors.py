@@ -25,9 +25,17 @@ def checked(state: ModelLike, base: Model, whose: str) -> Iterator[tuple[str, Ar
             raise MalformedInput(
                 f"{name!r} has the shape {tensor.shape} in {whose}, not {base[name].shape}"
             )
+        if np.iscomplexobj(tensor) and not np.iscomplexobj(base[name]):
+            raise MalformedInput(f"{name!r} holds complex values in {whose}; leave it out")
         if not np.isfinite(tensor).all() and not np.array_equal(tensor, widened(base[name])):
             raise MalformedInput(f"{name!r} holds NaN or infinite values in {whose}; leave it out")
         yield name, tensor
+
+
+def require_finite(model: Model, base: Model, whose: str) -> None:
+    """Refuse a tensor that has overflowed. With many infinities it would pass for a mask."""
+    for _ in checked(model, base, whose):
+        pass
 
 
 def completed(state: ModelLike, base: Model) -> dict[str, Array]:

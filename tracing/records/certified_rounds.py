@@ -5,26 +5,36 @@ spec/certified-rounds.md has the theorem.
 
 from collections.abc import Iterable
 from fractions import Fraction
+from typing import Annotated
 
 import msgspec
 
 from tracing import records
 from tracing.codes import MAX_CAPACITY
 from tracing.records.finding import Accused
+from zkcred.errors import MalformedInput
 
 DECODER = "pattern"  # what a finding gives in place of a decoder's name
 HISTORY = records.Released, records.RoundBegun, records.RolledBack, records.Reconciled
+_MOST_FREE_BITS = 10**7  # a judge computes 2 to this power
 
 
 class PatternTerms(msgspec.Struct, frozen=True):
     """What a run with certified rounds fixes at its start."""
 
-    leakage: float  # the most that one reply can move the next base, in deviations of the noise
-    free_bits: int  # how much else a reply may decide, such as the clipping norm
+    # The most that one reply can move the next base, in deviations of the noise.
+    leakage: Annotated[float, msgspec.Meta(gt=0)]
+    # How much else a reply may decide, such as the clipping norm.
+    free_bits: Annotated[int, msgspec.Meta(ge=0, le=_MOST_FREE_BITS)]
 
     @classmethod
     def of(cls, release: records.Released) -> "PatternTerms":
-        return msgspec.convert(release.carriers[0].settings["patterns"], cls)
+        try:
+            return msgspec.convert(release.carriers[0].settings["patterns"], cls)
+        except msgspec.ValidationError as error:
+            raise MalformedInput(
+                f"{release.name} has no valid terms for its patterns: {error}"
+            ) from error
 
     def factor(self, number: int, share: Fraction) -> Fraction:
         """From one pattern's tail to a bound for all: every client, round and side effect.
@@ -37,21 +47,30 @@ class PatternTerms(msgspec.Struct, frozen=True):
 def doubt_on_round(
     log: Iterable[records.Record], release: str, number: int, suspect: str | None
 ) -> str | None:
-    """Why one round certifies nobody, given the log's records of `HISTORY`."""
-    current, begun, interrupted, released = 1, number == 1, False, False
+    """Why one round certifies nobody, given the log's records of `HISTORY`.
+
+    A rollback puts two rounds in doubt: the last that was logged before it, and the first after it.
+    A backup of a live run can hold a newer base than its log does, and the run resumes from that.
+    """
+    current, begun, released = 1, number == 1, False
+    interrupted = False  # whether this round is in doubt
+    resuming = False  # whether no round has begun since a rollback
     for record in log:
         if isinstance(record, records.RolledBack):
             interrupted |= current == number
+            resuming = True
         elif isinstance(record, records.Released):
             released |= record.name == release
         elif isinstance(record, records.Reconciled) and not released:
-            interrupted = False  # from here on, no run has the key of a lost one
+            interrupted = resuming = False  # from here on, no run has the key of a lost one
         elif isinstance(record, records.RoundBegun) and record.release == release:
             if record.base == suspect:
                 return f"the suspect is the operator's own model: a base of {release}"
             current, begun = record.number, begun or record.number == number
+            interrupted |= resuming and current == number
+            resuming = False
     if interrupted:
-        return f"the registry was rolled back in round {number}, which may have been folded twice"
+        return f"the registry was rolled back, and round {number} may have been folded twice"
     return None if begun else f"the log does not hold round {number} of {release}"
 
 

@@ -8,12 +8,14 @@ import pytest
 
 import tracing
 import zkcred
-from tests.registries import names, retrained, seeded_registry, small_model
-from tests.tracing.federation.clients import CLIENTS, accuracy, initial_model, train_round
+from tests.registries import names, retrained, seeded_registry, small_model, snapshot
+from tests.tracing.federation.clients import CLIENTS, accuracy, initial_model, train_round, trained
 from tracing import Federation, attacks
 from tracing.federation import CertifiedRounds, FedAdam, Median, Reply
 from tracing.formats import DEFAULT_LIMITS
+from tracing.records.certified_rounds import PatternTerms
 from tracing.records.evidence import open_evidence, write_evidence
+from tracing.registry import backups
 from zkcred.errors import InvalidEvidence, MalformedInput, UnsupportedModel
 
 EVERYONE = [*CLIENTS, "dave", "erin", "frank"]
@@ -124,13 +126,41 @@ def test_a_round_that_a_restore_could_fold_twice_gives_leads_only(registry, cert
     restored = tracing.Registry.restore(tmp_path / "backup", tmp_path / "new", head=registry.head())
     assert restored.reconcile(keep="run-rounds") == []
     again = Federation.open(restored, "run")
-    second, third = (train_round(again, CLIENTS)[0] for _ in range(2))
+    second, _, fourth = (train_round(again, CLIENTS)[0] for _ in range(3))
     [lead] = restored.trace(second["bob"]).leads
     assert "may have been folded twice" in lead.reason
     assert certificates(restored, first["bob"]) == [("bob", 1)]
-    assert certificates(restored, third["bob"]) == [("bob", 3)]
+    assert certificates(restored, fourth["bob"]) == [("bob", 4)]
     later = Federation.create(restored, small_model(), name="later", certify_rounds=True)
     assert certificates(restored, later.dispatch("bob")) == [("bob", 1)]
+
+
+def test_so_does_a_round_that_began_while_the_backup_was_written(
+    registry, certified, tmp_path, monkeypatch
+):
+    def after_a_fold(*arguments):
+        train_round(certified, CLIENTS)
+        return open_run(*arguments)
+
+    open_run = backups._open_run
+    train_round(certified, CLIENTS)
+    monkeypatch.setattr(backups, "_open_run", after_a_fold)
+    registry.backup(tmp_path / "backup")
+    lost, _ = train_round(certified, CLIENTS)
+    restored = tracing.Registry.restore(tmp_path / "backup", tmp_path / "new", head=registry.head())
+    restored.reconcile(keep="run-rounds")
+    again, _ = train_round(Federation.open(restored, "run"), CLIENTS)
+    assert zkcred.digest(again["bob"]) == zkcred.digest(lost["bob"])
+    [lead] = restored.trace(again["bob"]).leads
+    assert "may have been folded twice" in lead.reason
+
+
+@pytest.mark.parametrize("terms", [{"leakage": -50.0}, {"free_bits": -1}, {"leakage": None}])
+def test_terms_that_would_shrink_the_bound_are_refused(terms):
+    settings = {"patterns": {"leakage": 20.0, "free_bits": 100} | terms}
+    release = SimpleNamespace(name="run-rounds", carriers=[SimpleNamespace(settings=settings)])
+    with pytest.raises(MalformedInput, match="no valid terms"):
+        PatternTerms.of(release)
 
 
 def test_a_run_whose_lost_history_is_not_vouched_for_gives_leads_only(
@@ -170,6 +200,20 @@ def test_a_model_trained_from_a_rounds_copy_is_not_released(registry, certified)
 def test_settings_that_would_break_the_bound_are_refused(registry, options, cause):
     with pytest.raises(MalformedInput, match=cause):
         Federation.create(registry, initial_model(), name="x", **{"certify_rounds": True} | options)
+
+
+def test_a_fold_that_another_process_overtakes_leaves_that_ones_moments(registry):
+    class Overtaken(dict):
+        def __getitem__(self, client):
+            train_round(Federation.open(registry, "run"), CLIENTS)
+            stored.append(snapshot(registry.path / "runs"))
+            return super().__getitem__(client)
+
+    options, stored = {"certify_rounds": True, "aggregator": FedAdam()}, []
+    slow = Federation.create(registry, initial_model(), name="run", **options)
+    with pytest.raises(MalformedInput, match="another process"):
+        slow.fold(Overtaken(bob=trained(slow.dispatch("bob"), 0)))
+    assert stored == [snapshot(registry.path / "runs")]
 
 
 def test_no_way_around_the_noise_is_open(registry, certified):
