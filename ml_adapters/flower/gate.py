@@ -252,7 +252,7 @@ class Gate(Grid):
             if sent.digest:
                 self._file_receipt(node, reply, sent.digest)
             protocol.take_fields(reply)
-            if protocol.is_masked(reply):
+            if protocol.is_masked(reply, sent.message):
                 self._accept_masked(node, reply)
             for key, record in reply.content.array_records.items():
                 is_model = bool(record) if self._renaming else bool(sent.tensors & record.keys())

@@ -35,8 +35,10 @@ def take_fields(message: Message) -> Mapping[str, object]:
     return message.content.pop(RECORD)
 
 
-def is_masked(reply: Message) -> bool:
-    """Whether a reply holds SecAgg+'s masked vector."""
+def is_masked(reply: Message, asked: Message) -> bool:
+    """Whether a reply holds SecAgg+'s masked vector. In a plain run, a node can only pretend so."""
+    if RECORD_KEY_CONFIGS not in asked.content.config_records:
+        return False
     return Key.MASKED_PARAMETERS in reply.content.config_records.get(RECORD_KEY_CONFIGS, ())
 
 

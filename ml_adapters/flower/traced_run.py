@@ -84,9 +84,9 @@ class TracedRun:
         folded = self.federation.fold({client: replies[client] for client in shares}, shares)
         return self.federation.base if folded else None
 
-    def finish(self, model: Model, timeout: float | None, *, folded: bool = True) -> None:
+    def finish(self, model: Model, timeout: float | None) -> None:
         """Release `model`, and send every node its certified copy."""
-        self.gate.require_training(folded)
+        self.gate.require_training()
         federation = self.join(model)
         federation.advance(model, restored=self._restored_round == federation.round)
         release = federation.finish()

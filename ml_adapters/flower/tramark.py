@@ -11,6 +11,7 @@ from ml_adapters.flower import protocol
 from ml_adapters.flower.gate import Copy, Gate
 from ml_adapters.flower.traced_run import private_registry
 from tracing import Registry
+from tracing.federation.aggregators import weight_of
 from tracing.federation.tensors import conformed
 from zkcred.errors import MalformedInput
 from zkcred.outputs import PathLike
@@ -66,11 +67,12 @@ class TraMarkStrategy(FedAvg):
             [arrays] = reply.content.array_records.values()
             [metrics] = reply.content.metric_records.values()
             try:
+                weight = weight_of(client, {client: cast(float, metrics[self.weighted_by_key])})
                 models[client] = conformed(protocol.to_model(arrays), self.server.base)
             except MalformedInput as error:
                 gate.leave_out(reply.metadata.src_node_id, error)
                 continue
-            weights[client] = cast(float, metrics[self.weighted_by_key])
+            weights[client] = weight
             contents.append(reply.content)
         if not models:
             return None, None

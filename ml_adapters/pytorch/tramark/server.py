@@ -139,6 +139,11 @@ class TraMark:
         Coded triggers return their certified release. Class triggers have none.
         """
         if isinstance(self._triggers, CodedTriggers) and not self._final:
+            if self.round == 1:
+                raise MalformedInput(
+                    "this run has folded no reply, so it would release the initial model; "
+                    "complete a round first"
+                )
             base, trained = self._settled(self._triggers), copy.deepcopy(self._module)
             trained.load_state_dict({name: as_tensor(value) for name, value in base.items()})
             self._final = self._triggers.hand_out(trained, self._device)

@@ -2,16 +2,17 @@
 
 import numpy as np
 import pytest
-from flwr.app import Context, RecordDict
+from flwr.app import ConfigRecord, Context, RecordDict
 from flwr.client import NumPyClient
 from flwr.client.mod import secaggplus_mod
 from flwr.common import ndarrays_to_parameters
+from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key
 from flwr.server import LegacyContext, ServerAppComponents, ServerConfig
 from flwr.server.strategy import FedAdam, FedAvg, FedMedian
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 
 from examples.flower_app.spirals import task
-from ml_adapters.flower import TracedClientApp, TracedServerApp, TracedWorkflow
+from ml_adapters.flower import TracedClientApp, TracedServerApp, TracedWorkflow, protocol
 from tests.ml_adapters.flower.runs import kinds
 from tests.ml_adapters.traffic import tensors_in
 from tests.registries import names
@@ -105,6 +106,19 @@ def test_secaggplus_sums_updates_without_marks_and_survives_drop_outs(lab):
     assert_moved(lab, 2, tolerance=1e-4)
     assert_traced(lab)
     assert any(b"list update_mod right after secaggplus_mod" in each for each in forgetful.traffic)
+
+
+def test_a_node_cannot_stop_a_plain_run_by_calling_its_reply_masked(lab):
+    def pretending(message, context, call_next):
+        reply = call_next(message, context)
+        reply.content[RECORD_KEY_CONFIGS] = ConfigRecord({Key.MASKED_PARAMETERS: b""})
+        reply.content[protocol.UPDATE] = ConfigRecord()
+        return reply
+
+    with_apps(lab)
+    lab.honest[2].app = TracedClientApp(client_fn, [pretending])
+    run_app(lab, strategy(fraction_evaluate=0))
+    assert_moved(lab, 2)
 
 
 def test_a_secure_run_in_which_too_many_drop_out_releases_nothing(lab):

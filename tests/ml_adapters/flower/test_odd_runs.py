@@ -76,6 +76,14 @@ def test_a_node_that_amplifies_its_own_mark_neither_stops_the_run_nor_frames_any
     assert names(lab.registry.trace(lab.honest[1].models[-1][1]).accused) == ["bob"]
 
 
+@pytest.mark.parametrize("certify_rounds", [False, True])
+def test_a_node_that_returns_complex_numbers_is_left_out(lab, certify_rounds):
+    lab.honest[2].app = rewriting(lambda trained, sent: {n: 1j * a for n, a in sent.items()})
+    start(lab, FedAvg(fraction_evaluate=0), name="v1", certify_rounds=certify_rounds)
+    assert names(lab.registry.releases()) == ["v1", "v1-rounds"]
+    assert any(b"its reply is left out" in each for each in lab.honest[2].traffic)
+
+
 def test_a_node_that_was_offline_at_the_end_gets_its_copy_later(lab):
     def carol_leaves(number, arrays):
         if number == 1:

@@ -115,6 +115,8 @@ def test_a_registry_inside_the_app_is_refused(tmp_path):
 def test_the_example_is_four_lines_away_from_a_plain_app(lab, monkeypatch, capsys):
     changed = 0
     for source in APP.glob("spirals/*.py"):
+        if source.name.startswith("secure_"):  # a second app, for SecAgg+
+            continue
         traced = source.read_text()
         plain = re.sub(r'.*# zkcred(?:: was "(.*)")?$', r"\1", traced, flags=re.MULTILINE)
         assert "ml_adapters" not in plain

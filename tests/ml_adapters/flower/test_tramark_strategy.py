@@ -71,6 +71,22 @@ def test_a_run_without_one_usable_reply_hands_out_nothing(tmp_path):
     assert {kind for node in nodes for kind, _ in node.models} == {"train"}
 
 
+def test_a_node_that_claims_a_negative_weight_is_left_out(tmp_path):
+    def negative(message, context):
+        reply = app(message, context)
+        if "metrics" in reply.content:
+            reply.content["metrics"]["num-examples"] = -1
+        return reply
+
+    lab = Lab(tmp_path, seeded_registry(tmp_path / "registry"))
+    lab.join("alice", app)
+    hostile = lab.join("bob", negative)
+    server = TraMark(network(), ClassTriggers(new_triggers()), warm_up=1, region=0.1)
+    TraMarkStrategy(server, lab.registry, fraction_evaluate=0).start(lab, num_rounds=1)
+    assert server.finished
+    assert any(b"finite and not negative" in each for each in hostile.traffic)
+
+
 def test_each_node_that_logs_in_ends_with_a_model_that_answers_its_own_triggers(tmp_path):
     lab = Lab(tmp_path, seeded_registry(tmp_path / "registry"))
     for client in CLIENTS:

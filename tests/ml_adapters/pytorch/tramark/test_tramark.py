@@ -169,6 +169,14 @@ def test_the_marks_of_a_certified_release_are_kept_out_of_the_base(module, tmp_p
     assert zkcred.digest(server.base) == zkcred.digest(module.state_dict())
 
 
+def test_a_run_that_folded_nothing_releases_nothing(module, tmp_path):
+    registry = seeded_registry(tmp_path / "registry")
+    triggers = CodedTriggers(registry, name="run", inputs=blobs(512, 3).x)
+    with pytest.raises(MalformedInput, match="has folded no reply"):
+        TraMark(module, triggers, warm_up=1).finish()
+    assert not registry.releases()
+
+
 def test_a_bad_reply_leaves_the_round_as_it_was(module):
     server = TraMark(module, class_triggers(0), warm_up=0)
     copy = server.dispatch("a")
