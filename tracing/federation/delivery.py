@@ -15,6 +15,8 @@ from tracing.models import is_float
 from zkcred.arrays import Array, Model, ModelLike, as_model
 from zkcred.errors import MalformedInput
 
+_LONGEST = 1e30  # a change's squared norm; beyond it, sums over clients could overflow float32
+
 
 @dataclass(frozen=True)
 class Delivery:
@@ -44,12 +46,18 @@ class Delivery:
         for name, tensor in checked(model, base, f"the model of {self.client!r}"):
             copy = widened(sent[name] if name in marked else base[name])
             change = _finite(tensor, copy) if reply.difference else change_from(copy, tensor)
+            if is_float(base[name].dtype) and not np.vdot(change, change) < _LONGEST:
+                raise MalformedInput(
+                    f"{name!r} holds huge values in the model of {self.client!r}; leave it out"
+                )
             if name in judged:
                 mark = copy - widened(base[name])
                 parts[name] = Resemblance.measure(copy, mark, change)
                 if reply.quantised and not reply.difference:
                     # What rounding took of the mark would otherwise enter the base, negated.
-                    change += (1 - parts[name].mark_kept) * mark
+                    # The client can steer this share. Unlimited, it would amplify the mark until
+                    # the client could read it from its next copy, and subtract it.
+                    change += min(max(1 - parts[name].mark_kept, 0), 1) * mark
             changes[name] = change
         self._judge(reply, parts, model)
         return changes

@@ -134,6 +134,8 @@ def objection_to_difference(whole: Resemblance) -> str | None:
     surplus = whole.mark_kept - 1 - _SIGNIFICANT * whole.mark_error
     if whole.weights_kept > 1 + _LEAST_WEIGHTS and whole.drift**2 > whole.size * whole.distance / 2:
         return "is a whole model, and no difference; subtract the copy, or return it as a model"
+    if whole.weights_kept < _LEAST_WEIGHTS:  # a smaller base would get a smaller mark
+        return "is a difference that takes away over half of its copy; leave it out"
     if surplus > _LEAST_MARK:
         return "is a difference that still holds its mark; subtract the copy that was sent"
     return None

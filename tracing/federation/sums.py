@@ -41,11 +41,19 @@ def mean_of_sum(
 
 
 def require_update(mean: Model, base: Model, least_share: float = 1) -> None:
-    """Refuse a mean with a whole model in it, which lies along the base as no update does."""
+    """Refuse a mean with a whole model in it, which lies along the base as no update does.
+
+    Also refuse one that shrinks the base by over half, since its marks would shrink with it.
+    """
     matrices = {name: widened(base[name]) for name in mean if is_matrix(base[name])}
     along = sum(float(np.vdot(matrix, mean[name])) for name, matrix in matrices.items())
     size = sum(float(np.vdot(matrix, matrix)) for matrix in matrices.values())
     length = sum(float(np.vdot(mean[name], mean[name])) for name in matrices)
+    if along < -size / 2:
+        raise MalformedInput(
+            "the sum takes away over half of the base, which no training does; "
+            "repeat the round, with other clients if it happens again"
+        )
     if along > least_share * size / 2 and along**2 > size * length / 2:
         raise MalformedInput(
             "the sum holds whole models, whose marks would enter the base; "

@@ -1,6 +1,6 @@
 """The rounds carrier as the registry sees it, and one round as a federation sees it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from itertools import accumulate
@@ -27,7 +27,7 @@ from tracing.carriers.spread.marking import mark
 from tracing.carriers.spread.pattern import SignEstimator
 from tracing.carriers.spread.reading import read_into
 from tracing.carriers.spread.sites import AdapterSettings, Site
-from tracing.carriers.spread.survey import survey, survey_factors
+from tracing.carriers.spread.survey import find_tables, survey, survey_factors
 from tracing.derivation import derive
 from tracing.models import describe
 from tracing.updates import factor_pairs, is_adapter
@@ -46,16 +46,18 @@ _MOST_TRIED = 8  # rounds whose patterns are scored for one suspect
 def fit(base: Model, key: bytes, length: int, *, settings: Mapping[str, Any]) -> Fitted:
     """Refuse a base that cannot carry the mark. spec/federation.md lists the `settings`."""
     survey_base(base, length + PILOTS, settings["exclude"])
-    return Fitted({"version": RoundsCarrier.version, **settings})
+    return Fitted({"version": RoundsCarrier.version, "tables": find_tables(base), **settings})
 
 
-def survey_base(base: Model, length: int, exclude: Iterable[str]) -> list[Site]:
+def survey_base(
+    base: Model, length: int, exclude: Iterable[str], learnt: Set[str] = frozenset()
+) -> list[Site]:
     """The sites of a model, or of a LoRA adapter's factors once they are no longer zero."""
     specs = describe(base)
     if not is_adapter(specs):
-        return survey(base, length, exclude)
+        return survey(base, length, exclude, learnt=learnt)
     factors = {name for pair in factor_pairs(specs) for name in (pair.up, pair.down)}
-    return survey_factors(base, length, exclude, factors, None)
+    return survey_factors(base, length, exclude, factors, None, learnt)
 
 
 @dataclass(frozen=True)
@@ -116,9 +118,13 @@ class RoundsCarrier(Carrier):
         """Survey a base afresh: weights grow, and some that started at zero no longer are."""
         settings = self.context.fitted.settings
         strength = np.float32(settings.get("strength", 1))
+        # The first base settles what is a table. Otherwise a client could add a smooth ramp to a
+        # matrix, and get it unmarked in the next round. Runs of format 1 list no tables.
+        learnt = set(base).difference(settings["tables"]) if "tables" in settings else set()
+        sites = survey_base(base, self.context.length + PILOTS, settings["exclude"], learnt)
         placed = [
             replace(site, start=self._starts[site.names[0]], rows=site.rows * strength)
-            for site in survey_base(base, self.context.length + PILOTS, settings["exclude"])
+            for site in sites
         ]
         return Round(number, base, placed, self._key(number))
 

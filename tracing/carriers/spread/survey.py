@@ -44,14 +44,19 @@ class _Matrix:
 
 
 def survey(
-    base: Model, length: int, exclude: Iterable[str] = (), frozen: Set[str] = frozenset()
+    base: Model,
+    length: int,
+    exclude: Iterable[str] = (),
+    frozen: Set[str] = frozenset(),
+    learnt: Set[str] = frozenset(),
 ) -> list[Site]:
     """The sites for a code of `length` positions, or a refusal with the settings that would fit.
 
-    The `frozen` tensors equal a public model's, so a leaker could swap them back.
+    The `frozen` tensors equal a public model's, so a leaker could swap them back. The `learnt`
+    ones are never taken for a table, however smooth they look.
     """
     excluded = excluded_names(base, exclude)
-    matrices = _matrices(base, _FEWEST_CHANNELS)
+    matrices = _matrices(base, _FEWEST_CHANNELS, learnt)
     outer = find_outer({names: matrix.shape for names, matrix in matrices.items()})
     allowed = {names: m for names, m in matrices.items() if excluded.isdisjoint(names)}
     tuned = {names: matrix for names, matrix in allowed.items() if frozen.isdisjoint(names)}
@@ -67,7 +72,12 @@ def survey(
 
 
 def survey_factors(
-    base: Model, length: int, exclude: Iterable[str], factors: Set[str], merged: float | None
+    base: Model,
+    length: int,
+    exclude: Iterable[str],
+    factors: Set[str],
+    merged: float | None,
+    learnt: Set[str] = frozenset(),
 ) -> list[Site]:
     """The sites of an adapter: its `factors`, all at one strength.
 
@@ -75,7 +85,9 @@ def survey_factors(
     is small beside its parent, so its mark is made stronger, to outlast the parent's rounding.
     """
     wanted = factors - excluded_names(base, exclude)
-    matrices = _matrices(LazyModel(sorted(wanted), base.__getitem__), fewest_channels=1)
+    matrices = _matrices(
+        LazyModel(sorted(wanted), base.__getitem__), fewest_channels=1, learnt=learnt
+    )
     _require_unquantised(matrices, set(), {})
     usable = {names: matrix for names, matrix in matrices.items() if matrix.grid}
     _require_room(_weights(usable), length, wanted != factors)
@@ -118,7 +130,19 @@ def excluded_names(base: Model, patterns: Iterable[str]) -> set[str]:
     return excluded
 
 
-def _matrices(base: Model, fewest_channels: int) -> dict[Names, _Matrix]:
+def find_tables(base: Model) -> list[str]:
+    """The matrices that are so smooth that a survey leaves them unmarked."""
+    tables = []
+    for name in sorted(base):
+        tensor = base[name]
+        if is_float(tensor.dtype) and tensor.ndim > 1 and tensor.size:
+            matrix = tensor.reshape(matrix_shape(tensor.shape))
+            if np.isfinite(widen(matrix)).all() and _is_smooth(matrix):
+                tables.append(name)
+    return tables
+
+
+def _matrices(base: Model, fewest_channels: int, learnt: Set[str]) -> dict[Names, _Matrix]:
     """Every distinct matrix of learnt weights, under all the names that it has."""
     names: dict[bytes, list[str]] = {}
     found: dict[bytes, _Matrix | None] = {}
@@ -132,11 +156,11 @@ def _matrices(base: Model, fewest_channels: int) -> dict[Names, _Matrix]:
         digest = tensor_digest(tensor)
         names.setdefault(digest, []).append(name)
         if digest not in found:
-            found[digest] = _examine(name, tensor)
+            found[digest] = _examine(name, tensor, name in learnt)
     return {tuple(sorted(names[digest])): matrix for digest, matrix in found.items() if matrix}
 
 
-def _examine(name: str, tensor: Array) -> _Matrix | None:
+def _examine(name: str, tensor: Array, learnt: bool) -> _Matrix | None:
     matrix = tensor.reshape(matrix_shape(tensor.shape))
     sample = widen(matrix[:: -(-len(matrix) // 64)])
     if _is_constant(sample) and _is_constant(widen(matrix)):
@@ -148,7 +172,7 @@ def _examine(name: str, tensor: Array) -> _Matrix | None:
             raise _not_finite(name)
         _require_no_nan(name, widen(matrix))
         return None
-    if not nonzero or _is_smooth(matrix):
+    if not nonzero or (not learnt and _is_smooth(matrix)):
         return None
     return _Matrix(tensor.shape, nonzero, find_grid(matrix), rows, columns)
 
