@@ -128,13 +128,21 @@ def _answer_sealed(
 ) -> bytes:
     from ml_adapters.flower.sealed_node import keep_sealed, request_for
 
+    # A request accepts blame, and only an owner who knows of the seal will keep the copy private.
+    if context.node_config.get("zkcred-sealed") is not True:
+        raise MalformedInput(
+            "this node has not agreed to answer for a sealed copy; see docs/sealed.md, and start "
+            "the SuperNode with zkcred-sealed=true in its --node-config"
+        )
     records = zkcred.seals.records_beside(_path(context, "zkcred-key"))
     registry = _setting(context, "zkcred-registry").strip().lower()
     request = request_for(key, records, registry, str(fields["release"]))
     if message.metadata.message_type == protocol.SEAL_REQUEST:
         return bytes(request)
     package = protocol.to_model(message.content.array_records["package"])["package"].tobytes()
-    return keep_sealed(package, _final_path(context), key, request, records, str(fields["head"]))
+    # Under the usual name, an ordinary hand-out would fail just if the package had opened.
+    path = _final_path(context).with_suffix(".sealed.safetensors")
+    return keep_sealed(package, path, key, request, records, str(fields["head"]))
 
 
 def _keep(model: Model, context: Context) -> None:

@@ -1,13 +1,13 @@
-"""The node's side of a sealed hand-out. No reply depends on its secret, or on the opened copy."""
+"""The node's side of a sealed hand-out. No reply's content depends on its secret or its copy."""
 
-from logging import ERROR
+from logging import ERROR, WARNING
 from pathlib import Path
 
 from blake3 import blake3
 from flwr.common.logger import log
 
 import tracing
-from zkcred import SecretKey, ZkcredError
+from zkcred import SecretKey
 from zkcred.outputs import write_bytes
 from zkcred.seals import SealRequest
 
@@ -32,6 +32,8 @@ def keep_sealed(
     try:
         tracing.unseal(kept, path, key=key, request=request, records=records, overwrite=True)
         kept.unlink()
-    except (ZkcredError, OSError) as error:  # Flower would send it to the server
+    except Exception as error:  # whatever it is, Flower would send it to the server
         log(ERROR, "zkcred: the final copy is still sealed in %s: %s", kept, error)
+    else:
+        log(WARNING, "zkcred: keep %s, and all that is computed from it, from the operator", path)
     return receipt.to_bytes()
