@@ -61,8 +61,7 @@ def keygen(path: str, lock: bool, category: int, force: bool) -> None:
 def prove(key: Path, model: Path, context: str, output: Path, force: bool, limits: Limits) -> None:
     """Prove that you hold a credential, bound to a model and a context."""
     require_free(output, overwrite=force)
-    if output.exists() and any(output.samefile(source) for source in (key, model)):
-        raise zkcred.MalformedInput(f"{output} is an input of this proof; choose another path")
+    refuse_input_as_output(output, key, model)
     refuse_sealed_copy(model, key, limits)
     with open_model(model, limits=limits) as state:
         secret_key, digest = load_secret_key(key), zkcred.digest(state)
@@ -90,6 +89,12 @@ def verify(proof: Path, public: Path, model: Path, context: str, limits: Limits)
             raise zkcred.MalformedInput(f"{proof}: {error}") from error
         raise
     click.echo(f"Valid: the holder of {public} made this proof for this model and context.")
+
+
+def refuse_input_as_output(output: Path, *inputs: Path) -> None:
+    """Not even --force may overwrite a secret key."""
+    if output.exists() and any(map(output.samefile, inputs)):
+        raise zkcred.MalformedInput(f"{output} is an input of this command; choose another path")
 
 
 def refuse_sealed_copy(model: Path, key: Path, limits: Limits) -> None:

@@ -106,6 +106,8 @@ def judge(
         return
     if head is None or (registry, release) != (None, None):
         raise click.UsageError("Give --head HEX or, for public evidence, --recipient PUB.")
+    if zkcred.seals.is_public_evidence(file):
+        raise click.UsageError("This is public evidence; give --recipient PUB, and no --head.")
     from tracing.judgement.replay import answers_needed
 
     with shown():

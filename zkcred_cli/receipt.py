@@ -8,7 +8,7 @@ import tracing
 from tracing.formats import Limits
 from tracing.records.receipts import MAX_BYTES, parse_head
 from zkcred.outputs import require_free, write_bytes
-from zkcred_cli.credentials import load_secret_key, refuse_sealed_copy
+from zkcred_cli.credentials import load_secret_key, refuse_input_as_output, refuse_sealed_copy
 from zkcred_cli.options import PATH, force_option, limit_options, registry_argument
 
 
@@ -27,6 +27,7 @@ def receipt() -> None:
 def sign(key: Path, model: Path, head: str, output: Path, force: bool, limits: Limits) -> None:
     """Sign for a copy and for the log's head."""
     require_free(output, overwrite=force)
+    refuse_input_as_output(output, key, model)
     parse_head(head)
     refuse_sealed_copy(model, key, limits)
     signed = tracing.Receipt.sign_file(load_secret_key(key), model, head, limits=limits)

@@ -9,7 +9,7 @@ from tracing.formats import Limits
 from tracing.progress import shown
 from zkcred.outputs import require_free, write_bytes
 from zkcred.seals import SealRequest, records_beside
-from zkcred_cli.credentials import load_secret_key
+from zkcred_cli.credentials import load_secret_key, refuse_input_as_output
 from zkcred_cli.options import PATH, force_option, limit_options
 
 _key_option = click.option("--key", required=True, type=PATH, help="Your .key file.")
@@ -28,6 +28,7 @@ def request(key: Path, registry: str, release: str, output: Path, force: bool) -
     disclosure of that secret, including through the copy or anything computed from it.
     """
     require_free(output, overwrite=force)
+    refuse_input_as_output(output, key)
     secret, records = load_secret_key(key), records_beside(key)
     made = SealRequest.make(secret, registry=registry, release=release, records=records)
     write_bytes(output, bytes(made), overwrite=force)
@@ -59,6 +60,7 @@ def unseal(
         expected = None if digest is None else bytes.fromhex(digest)
     except ValueError as error:
         raise click.UsageError("--digest takes the hex digits that `issue` printed.") from error
+    refuse_input_as_output(output, key, asked, package)
     own, secret = SealRequest.load(asked), load_secret_key(key)
     with shown():
         opened = tracing.unseal(

@@ -59,8 +59,10 @@ def test_the_judge_needs_only_the_key_and_says_what_a_seal_does_not_show():
     assert ruling["recipient"] == secret_key().public_key.fingerprint
     assert "no secret of the key" in run("judge public --recipient bob.pub", 1)
     assert "'v1'" in run(f"judge public --recipient alice.pub --release v1 --registry {REGISTRY}")
-    assert "another registry or" in run("judge public --recipient alice.pub --release v2", 1)
-    assert "another registry or" in run("judge public --recipient alice.pub --registry 00", 1)
+    for dispute in ("--release v2", f"--registry {bytes(32).hex()}"):
+        assert f"'v1' of {REGISTRY}" in run(f"judge public --recipient alice.pub {dispute}", 1)
+    assert "64 hex digits" in run("judge public --recipient alice.pub --registry reg", 2)
+    assert "is public evidence" in run(f"judge public --head {bytes(32).hex()}", 2)
     assert "not whole public evidence" in run("judge alice.pub --recipient alice.pub", 1)
 
 
@@ -72,6 +74,9 @@ def test_the_judge_needs_only_the_key_and_says_what_a_seal_does_not_show():
         ("issue reg v1 --to alice --request request -o out", "either"),
         ("issue reg v1 --to alice --again -o out", "goes with --request"),
         ("request --key alice.key --registry reg --release v1 -o out", "64 hex digits"),
+        ("request --key alice.key --registry 00 --release v1 -o alice.key --force", "is an input"),
+        ("unseal package --key alice.key --request request -o alice.key --force", "is an input"),
+        ("receipt sign --key alice.key --model m --head 00 -o alice.key --force", "is an input"),
     ],
 )
 def test_a_wrong_command_names_its_remedy(command, remedy):

@@ -8,6 +8,7 @@ and anyone can call `verify_public_evidence`.
 from zkcred.seals.evidence import (
     MOST_EVIDENCE_BYTES,
     Disclosure,
+    is_public_evidence,
     public_evidence,
     verify_public_evidence,
 )
@@ -25,6 +26,7 @@ __all__ = [
     "PackageWriter",
     "SealRequest",
     "is_package",
+    "is_public_evidence",
     "open_package",
     "package_digest",
     "public_evidence",

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable
 from itertools import pairwise
+from pathlib import Path
 from typing import NamedTuple
 
 from zkcred._hashing import as_bytes
 from zkcred.errors import InvalidProof, MalformedInput
 from zkcred.keys import PublicKey
+from zkcred.outputs import PathLike
 from zkcred.seals.curve import SCALAR_BYTES, le32
-from zkcred.seals.request import MOST_REQUEST_BYTES, SealRequest, split_request
+from zkcred.seals.package import begins_with
+from zkcred.seals.request import MOST_REQUEST_BYTES, SealRequest, parse_registry_id, split_request
 from zkcred.seals.segments import SECRET_BITS
 
 _MAGIC = b"zkcredE\x01"
@@ -45,6 +48,7 @@ def verify_public_evidence(
     Get `recipient` from somewhere other than the maker of the evidence. With `registry` or
     `release`, only entries for those count.
     """
+    registry_id = None if registry is None else parse_registry_id(registry).hex()
     own = []
     for signed, secret in _split_evidence(as_bytes(evidence, "evidence")):
         request = SealRequest.from_bytes(signed)
@@ -56,15 +60,22 @@ def verify_public_evidence(
         raise InvalidProof(
             f"the evidence shows no secret of the key {recipient.fingerprint}", "recipient"
         )
-    if registry is not None:
-        own = [each for each in own if each.request.registry == registry.strip().lower()]
+    first = own[0].request
+    if registry_id is not None:
+        own = [each for each in own if each.request.registry == registry_id]
     if release is not None:
         own = [each for each in own if each.request.release == release]
     if not own:
         raise InvalidProof(
-            "the secret is that of a copy from another registry or release", "release"
+            "the secret is that of a copy from another registry or release: "
+            f"{first.release!r} of {first.registry}",
+            "release",
         )
     return own
+
+
+def is_public_evidence(path: PathLike) -> bool:
+    return begins_with(Path(path), _MAGIC)
 
 
 def _fits(request: SealRequest, secret: bytes) -> bool:

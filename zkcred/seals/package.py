@@ -187,10 +187,14 @@ def package_digest(file: BinaryIO) -> bytes:
 
 
 def is_package(path: PathLike) -> bool:
-    if not Path(path).is_file():
+    return begins_with(Path(path), _MAGIC)
+
+
+def begins_with(path: Path, magic: bytes) -> bool:
+    if not path.is_file():
         return False
-    with Path(path).open("rb") as file:
-        return file.read(len(_MAGIC)) == _MAGIC
+    with path.open("rb") as file:
+        return file.read(len(magic)) == magic
 
 
 def tag_for(outer: bytes, tagged: bytes) -> bytes:

@@ -77,11 +77,8 @@ class SealRequest:
 
         The request is noted in the folder `records`, without which its package does not open.
         """
-        registry_id, name, nonce = (
-            _parse_id(registry),
-            _encode_name(release),
-            os.urandom(_NONCE_BYTES),
-        )
+        registry_id, name = parse_registry_id(registry), _encode_name(release)
+        nonce = os.urandom(_NONCE_BYTES)
         root = key._derive("seal root", registry_id, name, nonce)
         secret, blinds = _secrets(root)
         points = commit_to_bits(secret, blinds)
@@ -250,7 +247,7 @@ def _id_of(body: bytes) -> bytes:
     return labelled_hash("seal request", body, size=32)
 
 
-def _parse_id(text: str) -> bytes:
+def parse_registry_id(text: str) -> bytes:
     try:
         registry = bytes.fromhex(text)
     except ValueError:
