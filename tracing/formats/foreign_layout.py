@@ -6,22 +6,26 @@ the copy, and with it the recipient's secret.
 
 import re
 from collections.abc import Callable, Mapping
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
+from tracing.formats.catalogue import format_of_suffix
 from tracing.formats.damage import Damage, parsed
 from tracing.formats.folder_files import is_plain
 from tracing.formats.layout import FOLDER, Layout
 from tracing.formats.model_file import stored_specs
+from tracing.formats.npz_file import is_text_array
+from tracing.formats.side_files import is_found_by_name
 from tracing.formats.torch.writer import is_plain_skeleton
 from tracing.models import TensorSpec, dtype_named
 
-_DATA_SUFFIXES = {"", ".json", ".txt", ".md", ".yaml", ".yml", ".jinja"} | {
+_DATA_SUFFIXES = {".json", ".txt", ".md", ".yaml", ".yml", ".jinja"} | {
     *(".model", ".spm", ".vocab", ".bpe", ".codes", ".tiktoken")  # tokenizers
 }
 _STORAGE = re.compile(r"data/[\w.-]+")
+_SUFFIX = re.compile(r"(\.\w+)?", re.ASCII)
 
 
 def check_layout(
@@ -39,6 +43,8 @@ def check_layout(
     for shard in layout.shards.values():
         _check_file(shard.layout, shard.prefix, specs, can_tie)
         stored |= {(shard.prefix, name) for name in shard.layout.tensors}
+    if {prefix + name for prefix, name in stored} != specs.keys():
+        raise Damage("its shards and its tensors disagree")
     for variant in layout.variants.values():
         if not stored.issuperset((variant.prefix, name) for name in variant.layout.tensors):
             raise Damage("a variant holds a tensor that no shard does")
@@ -64,6 +70,11 @@ def _check_file(
     for name, other in layout.ties.items():
         if not (name in own and other in own and can_tie(prefix + name, prefix + other)):
             raise Damage("its layout ties tensors that differ")
+    if not _SUFFIX.fullmatch(layout.suffix):  # an error advises the recipient to use it
+        raise Damage("its layout has a suffix that is none")
+    # With a pickle among its members, an .npz file would also be a checkpoint.
+    if layout.format == "npz" and not all(map(is_text_array, layout.side_files.values())):
+        raise Damage("its archive holds other things than arrays")
     if layout.format == "torch":
         storages = all(map(_STORAGE.fullmatch, layout.side_files))
         if not (storages and is_plain_skeleton(layout.skeleton)):
@@ -80,9 +91,18 @@ def possible_code(layout: Layout | None) -> list[str]:
     """The files of a folder that are not known to be mere data."""
     if layout is None or layout.format != FOLDER:
         return []
-    paths = map(PurePosixPath, layout.side_files)
-    return [
-        str(path)
-        for path in paths
-        if path.suffix not in _DATA_SUFFIXES or any(part[0] == "." for part in path.parent.parts)
+    # A loader goes by a file's name, and one format's header can be another's code.
+    misnamed = [
+        path
+        for path, file in (layout.shards | layout.variants).items()
+        if format_of_suffix(Path(path).suffix) != file.layout.format
     ]
+    return misnamed + [path for path in layout.side_files if not _is_data(Path(path))]
+
+
+def _is_data(path: Path) -> bool:
+    if any(part.startswith(".") for part in path.parts):  # editors and shells obey hidden files
+        return False
+    if "." not in path.name:  # LICENSE is data, and Makefile is not
+        return is_found_by_name(path)
+    return path.suffix in _DATA_SUFFIXES

@@ -89,6 +89,11 @@ def _checked_header(stream: IO[bytes], file_size: int) -> TensorSpec:
     return spec
 
 
+def is_text_array(member: bytes) -> bool:
+    """Whether a .npy file holds text. Raises `Damage` if it is no such file."""
+    return _checked_header(io.BytesIO(member), len(member)).dtype.kind in "SU"
+
+
 def map_npy(path: Path) -> Array:
     """The array of a single .npy file, such as one of probes or answers. Raises `Damage`."""
     with path.open("rb") as stream:

@@ -136,9 +136,13 @@ def read_index(
             for name, part in part_of.items()
             if parts.is_sealed(part)
         }
+
+        def can_tie(first: str, second: str) -> bool:
+            """A writer compares them, and must not refuse for a cause that the secret sets."""
+            return sealed.get(first) == sealed.get(second) and specs[first] == specs[second]
+
         if index.layout:
-            # A writer compares tied tensors, and must not refuse for a cause that the secret sets.
-            check_layout(index.layout, specs, lambda a, b: sealed.get(a) == sealed.get(b))
+            check_layout(index.layout, specs, can_tie)
     except Damage as error:
         raise MalformedInput(
             f"{path} holds no model that is safe to write ({error}); tell the operator"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tracing import records
+from tracing.records.doubts import Doubts
 from tracing.records.finding import Finding
 from tracing.records.readouts import CarrierReadout
 from tracing.registry.cases import find_charge
@@ -31,11 +32,13 @@ def _read_release(
 ) -> None:
     with store.reading() as log:
         known = {each.request for each in log.all(records.SealRead, case=case)}
+        doubts = store.doubts(log)
         packages = [
             sealed
             for name in names
             for sealed in log.all(records.Sealed, release=release.name, name=name)
             if sealed.request not in known
+            and not _reached_operator(doubts, release, log.recipient(name).slot)
         ]
         stored = [stored_request(log, sealed) for sealed in packages]
         rows = [read.code.row(log.recipient(sealed.name).slot) for sealed in packages]
@@ -52,6 +55,15 @@ def _read_release(
                         case, sealed.release, sealed.name, sealed.request, secret.hex()
                     )
                 )
+
+
+def _reached_operator(doubts: Doubts, release: Release, slot: int) -> bool:
+    """Whether the log says that this copy may be in a model of the operator's own.
+
+    That model could have given the secret away, so a proof might blame an innocent.
+    """
+    demotions = doubts.covering(release.name, release.row_id(slot))
+    return any(each.cause in ("refusal", "declaration") for each in demotions)
 
 
 def write_public_evidence(store: Store, case: str, path: Path, overwrite: bool) -> list[str]:

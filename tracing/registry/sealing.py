@@ -6,7 +6,6 @@ from tracing import records
 from tracing.records.doubts import Doubts
 from tracing.registry.database import LogDamage
 from tracing.registry.log import Log, Recipient
-from tracing.registry.names import name_key
 from zkcred.errors import MalformedInput, UnsupportedModel
 
 if TYPE_CHECKING:  # most registries never load the curve
@@ -22,10 +21,10 @@ def requester(
             f"this request is for another registry; ask for one with --registry "
             f"{log.created().registry}"
         )
-    if name_key(request.release) != name_key(terms.name):
+    if request.release != terms.name:  # to the letter, as a judge compares it
         raise MalformedInput(
             f"this request is for the release {request.release!r}; issue that, or ask for one "
-            f"for {terms.name}"
+            f"for exactly {terms.name!r}"
         )
     recipient = log.find("public_key", str(request.public_key))
     if recipient is None:

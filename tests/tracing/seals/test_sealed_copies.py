@@ -125,6 +125,7 @@ def test_a_request_serves_only_its_registry_release_and_present_key(hand_out):
     for release, request, cause in [
         (out.release, honest(), "another registry"),
         (other.release, out.request("alice"), "for the release 'v1'"),
+        (out.release, honest(0, out.registry.id, "V1"), "for exactly 'v1'"),
         (out.release, out.request("bob"), "revoked"),
         (out.release, out.request("carol"), "no recipient has the key"),
     ]:
@@ -230,6 +231,8 @@ def test_a_copy_that_the_operator_tried_to_release_is_no_leak(hand_out):
         out.registry.release(returned, name="v2")
     with pytest.raises(MalformedInput, match="operator's own model"):
         out.registry.public_evidence(case, out.scratch / "public")
+    later = out.registry.trace(attacks.quantised(returned, 8))  # the operator could have leaked it
+    assert [(seal.name, seal.read) for seal in later.seals] == [("alice", False)]
 
 
 def test_a_sealed_checkpoint_keeps_its_transposed_ties_and_small_values(hand_out, tmp_path):

@@ -7,6 +7,7 @@ A changed request is signed again and a changed package gets a right digest, hal
 the first check would stop them all. The failure class must be the reference's.
 """
 
+import io
 import random
 import sys
 import tempfile
@@ -113,9 +114,11 @@ def indexes(rng):
         {"v": ("float32", (2,)), "w": ("float32", (2,))},
     )
     kind = rng.choice(["safetensors", "npz", "torch"])
-    layout = Layout(
-        format=kind, suffix="", tensors=tensors, ties={"w": "v"}, side_files={"data/a": b""}
-    )
+    members = {"data/a": b""}
+    if kind == "npz":
+        np.save(text := io.BytesIO(), np.array(["a"]))
+        members = {"labels.npy": text.getvalue()}
+    layout = Layout(format=kind, suffix="", tensors=tensors, ties={"w": "v"}, side_files=members)
     if rng.random() < 0.5:
         files = {"shards": {"model": Shard("", layout)}, "variants": {"half": Shard("", layout)}}
         layout = Layout(format="folder", suffix="", tensors=tensors, **files)
