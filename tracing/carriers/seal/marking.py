@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tracing.carriers.spread import kernels
-from tracing.carriers.spread.bands import map_bands
+from tracing.carriers.spread.chunks import map_chunks
 from tracing.carriers.spread.floats import narrow, widen
 from tracing.carriers.spread.marking import rounding
 from tracing.carriers.spread.pattern import Pattern
@@ -19,16 +19,16 @@ def versions(copy: Array, base: Array, site: Site, ordinary: Pattern, seal: Patt
     direct = copy.dtype == np.float32
     steps, spacing = rounding(base.reshape(site.shape), site)
 
-    def seal_bands(chosen: Sequence[slice]) -> None:
-        for band in chosen:
-            weights = widen(matrix[band])
-            zero, one = both[:, band] if direct else np.empty((2, *weights.shape), np.float32)
-            start = site.start + band.start * site.shape[1]
+    def seal_chunks(chosen: Sequence[slice]) -> None:
+        for chunk in chosen:
+            weights = widen(matrix[chunk])
+            zero, one = both[:, chunk] if direct else np.empty((2, *weights.shape), np.float32)
+            start = site.start + chunk.start * site.shape[1]
             kernels.seal(
                 weights.ravel(),
-                site.rows[band],
+                site.rows[chunk],
                 site.columns,
-                None if steps is None else steps[band].ravel(),
+                None if steps is None else steps[chunk].ravel(),
                 spacing,
                 ordinary.words(start, weights.size),
                 seal.words(start, weights.size),
@@ -36,8 +36,8 @@ def versions(copy: Array, base: Array, site: Site, ordinary: Pattern, seal: Patt
                 one.ravel(),
             )
             if not direct:
-                narrow(zero, both[0, band])
-                narrow(one, both[1, band])
+                narrow(zero, both[0, chunk])
+                narrow(one, both[1, chunk])
 
-    map_bands(seal_bands, site.shape)
+    map_chunks(seal_chunks, site.shape)
     return both

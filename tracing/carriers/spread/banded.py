@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from tracing.carriers.interface import Values, Weighed
-from tracing.carriers.spread.bands import bands
+from tracing.carriers.spread.chunks import chunks
 from tracing.carriers.spread.directions import band_slices
-from tracing.carriers.spread.kernels import _coefficient, _next_run
+from tracing.carriers.spread.kernels import coefficient, next_run
 from tracing.carriers.spread.pattern import Pattern
 from tracing.carriers.spread.sites import Floats, Site, inverse
 from tracing.updates import Directions, Update
@@ -26,7 +26,7 @@ def project(site: Site, weighed: Floats, left: Floats, right: Floats) -> tuple[F
     floor = np.float32(max(precision.mean() / 4, 1e-30))
     times_right = np.empty((site.shape[0], right.shape[1]), np.float32)
     left_times = np.zeros((left.shape[1], site.shape[1]), np.float32)
-    for rows in bands(site.shape):
+    for rows in chunks(site.shape):
         difference = _unweighted(
             evidence[rows], precision[rows], floor, site.rows[rows], site.columns
         )
@@ -62,7 +62,7 @@ class BandedSite:
         yield self._in_rows(rest, 1 - sum(self._shares))
 
     def _in_rows(self, evidence: Floats, share: float) -> Iterator[Weighed]:
-        for rows in bands(self._site.shape):
+        for rows in chunks(self._site.shape):
             yield self._start(rows), evidence[rows], self._precision[rows] * np.float32(share)
 
     def _start(self, rows: slice) -> int:
@@ -72,7 +72,7 @@ class BandedSite:
         """What a `SignEstimator` would make of each part's `residuals`, in one pass."""
         totals = np.zeros((2, pattern.length), np.float32)
         correlations = np.zeros((len(self._parts), pattern.length), np.float32)
-        for rows in bands(self._site.shape):
+        for rows in chunks(self._site.shape):
             evidence, precision = self._evidence[rows].ravel(), self._precision[rows].ravel()
             start, count = self._start(rows), len(evidence)
             shifts = pattern.shifts(start, count)
@@ -106,7 +106,7 @@ def _keyed(
     """Add to `sums` as `kernels.correlate` does. Return precisions times coefficients."""
     out = np.empty_like(precision)
     for i in range(len(words)):
-        out[i] = _coefficient(words[i])
+        out[i] = coefficient(words[i])
     _add_by_position(out, evidence, shifts, start, sums[0])
     keyed = out * precision
     _add_by_position(out, keyed, shifts, start, sums[1])
@@ -118,7 +118,7 @@ def _add_by_position(first: Array, second: Array, shifts: Array, start: int, sum
     """Add the product of each weight's two numbers to the sum of that weight's position."""
     index = 0
     while index < len(first):
-        position, run = _next_run(index, start, len(first), shifts, len(sums))
+        position, run = next_run(index, start, len(first), shifts, len(sums))
         left, right, out = first[index:], second[index:], sums[position:]
         for i in range(run):
             out[i] += left[i] * right[i]

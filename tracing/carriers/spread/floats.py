@@ -4,13 +4,47 @@ from typing import Any
 
 import numpy as np
 
-from tracing.carriers.spread import kernels
 from tracing.carriers.spread.sites import Floats
 from zkcred.arrays import Array
+from zkcred.jit import kernel
+
+f32, i32 = np.float32, np.int32
+
+
+@kernel
+def _widen_bfloat16(bits: Array, out: Array) -> None:
+    for i in range(len(bits)):
+        out[i] = i32(i32(bits[i]) << 16).view(f32)
+
+
+@kernel
+def _narrow_bfloat16(wide: Array, bits: Array) -> None:
+    for i in range(len(bits)):
+        bits[i] = f32(wide[i]).view(i32) >> 16
+
+
+@kernel
+def _widen_float16(bits: Array, out: Array) -> None:
+    for i in range(len(bits)):
+        body = i32(bits[i] & 0x7FFF)
+        size = i32((body << 13) + (112 << 23)).view(f32)
+        size = f32(body) * f32(2.0**-24) if body < 0x400 else size
+        size = f32(np.nan) if body >= 0x7C00 else size
+        out[i] = -size if bits[i] >= 0x8000 else size
+
+
+@kernel
+def _narrow_float16(wide: Array, bits: Array) -> None:
+    for i in range(len(bits)):
+        size = f32(abs(wide[i]))
+        normal = i32(i32(size.view(i32) - (112 << 23)) >> 13)
+        body = i32(min(size, f32(1)) * f32(2.0**24)) if size < f32(2.0**-14) else normal
+        bits[i] = body | (f32(wide[i]).view(i32) >> 16) & 0x8000
+
 
 # NumPy's own casts of these types are several times slower.
-_WIDEN = {"bfloat16": kernels.widen_bfloat16, "float16": kernels.widen_float16}
-_NARROW = {"bfloat16": kernels.narrow_bfloat16, "float16": kernels.narrow_float16}
+_WIDEN = {"bfloat16": _widen_bfloat16, "float16": _widen_float16}
+_NARROW = {"bfloat16": _narrow_bfloat16, "float16": _narrow_float16}
 
 
 def limits(dtype: np.dtype[Any]) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tracing.carriers.interface import Embedding, Row, Values
 from tracing.carriers.spread import kernels
-from tracing.carriers.spread.bands import map_bands
+from tracing.carriers.spread.chunks import map_chunks
 from tracing.carriers.spread.floats import limits, narrow, widen
 from tracing.carriers.spread.grids import even_steps
 from tracing.carriers.spread.pattern import Pattern, SignEstimator
@@ -69,17 +69,17 @@ def _mark_tensor(
     direct = tensor.dtype == np.float32
     steps, spacing = rounding(matrix, site)
 
-    def mark_bands(chosen: Sequence[slice]) -> Floats:
+    def mark_chunks(chosen: Sequence[slice]) -> Floats:
         sums = np.zeros((2, len(signs)), np.float32)
-        for band in chosen:
-            weights = widen(matrix[band])
-            out = marked[band] if direct else np.empty(weights.shape, np.float32)
-            start = site.start + band.start * site.shape[1]
+        for chunk in chosen:
+            weights = widen(matrix[chunk])
+            out = marked[chunk] if direct else np.empty(weights.shape, np.float32)
+            start = site.start + chunk.start * site.shape[1]
             kernels.mark(
                 weights.ravel(),
-                site.rows[band],
+                site.rows[chunk],
                 site.columns,
-                None if steps is None else steps[band].ravel(),
+                None if steps is None else steps[chunk].ravel(),
                 spacing,
                 pattern.words(start, out.size),
                 pattern.shifts(start, out.size),
@@ -89,8 +89,8 @@ def _mark_tensor(
                 sums,
             )
             if not direct:
-                narrow(out, marked[band])
+                narrow(out, marked[chunk])
         return sums
 
-    sums = reduce(np.add, map_bands(mark_bands, site.shape))
+    sums = reduce(np.add, map_chunks(mark_chunks, site.shape))
     return marked.reshape(tensor.shape), sums

@@ -32,7 +32,7 @@ class Pattern:
 
 
 class SignEstimator:
-    """The least-squares estimate of every position's sign, gathered a band at a time."""
+    """The least-squares estimate of every position's sign, gathered a chunk at a time."""
 
     def __init__(self, key: bytes, length: int) -> None:
         self.pattern = Pattern(key, length)

@@ -7,9 +7,9 @@ import numpy as np
 
 from tracing.alignment import Alignment
 from tracing.carriers.interface import Context, Coverage, Readout, Weighed
-from tracing.carriers.spread import kernels
+from tracing.carriers.spread import fit_kernels
 from tracing.carriers.spread.banded import BandedSite
-from tracing.carriers.spread.bands import bands
+from tracing.carriers.spread.chunks import chunks
 from tracing.carriers.spread.directions import BANDS, stored_directions
 from tracing.carriers.spread.floats import widen
 from tracing.carriers.spread.parts import LAST_BAND, PartSums
@@ -54,18 +54,18 @@ class Weigher:
         reference, matrix = (each[name].reshape(site.shape) for each in (self._base, self._suspect))
         inverse_columns = inverse(site.columns)
         sample = _sample(matrix, self._ranks[: len(matrix)])
-        columns = kernels.fit_columns(
+        columns = fit_kernels.fit_columns(
             widen(reference[sample]), widen(matrix[sample]), site.rows[sample], inverse_columns
         )
-        for band in bands(site.shape):
-            weights, found = widen(reference[band]), widen(matrix[band])
-            out = np.empty((2, *weights.shape), np.float32) if whole is None else whole[:, band]
-            read, agreeing = kernels.weigh(
-                weights, found, site.rows[band], inverse_columns, columns, out[0], out[1]
+        for chunk in chunks(site.shape):
+            weights, found = widen(reference[chunk]), widen(matrix[chunk])
+            out = np.empty((2, *weights.shape), np.float32) if whole is None else whole[:, chunk]
+            read, agreeing = fit_kernels.weigh(
+                weights, found, site.rows[chunk], inverse_columns, columns, out[0], out[1]
             )
             self._read += read
             self._agreeing += agreeing
-            yield site.start + band.start * site.shape[1], out[0], out[1]
+            yield site.start + chunk.start * site.shape[1], out[0], out[1]
 
     def coverage(self) -> Coverage:
         total, fit = sum(site.size for site in self._sites), self._agreeing / max(self._read, 1)

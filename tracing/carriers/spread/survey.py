@@ -7,8 +7,8 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from tracing.carriers.spread import kernels
-from tracing.carriers.spread.bands import bands
+from tracing.carriers.spread import fit_kernels
+from tracing.carriers.spread.chunks import chunks
 from tracing.carriers.spread.floats import widen
 from tracing.carriers.spread.grids import find_grid
 from tracing.carriers.spread.roles import Names, find_outer, is_fused
@@ -215,8 +215,8 @@ def _balance(matrix: Array) -> tuple[Floats, Floats, int]:
     for _ in range(2):
         sums, counts = np.zeros(len(columns)), np.zeros(len(columns))
         inverse_columns = inverse(columns)
-        for band in bands((len(rows), len(columns))):
-            kernels.measure(widen(matrix[band]), inverse_columns, rows[band], sums, counts)
+        for chunk in chunks((len(rows), len(columns))):
+            fit_kernels.measure(widen(matrix[chunk]), inverse_columns, rows[chunk], sums, counts)
         if not np.isfinite(rows).all():
             break
         columns = np.sqrt(sums / np.maximum(counts, 1)).astype(np.float32)
