@@ -174,7 +174,6 @@ def test_format_2_makes_the_same_package_and_still_reads_and_proves_its_seal(tmp
     assert (tmp_path / "public").read_bytes() == evidence.read_bytes()
 
 
-@pytest.mark.skipif(not (FIXTURES / "format-2" / "folder").exists(), reason="not yet generated")
 def test_format_2_issues_the_same_folder_with_its_variant_and_its_transposed_tie(tmp_path):
     folder = FIXTURES / "format-2" / "folder"
     head = (folder / "head.txt").read_text()

@@ -43,8 +43,9 @@ class Rereader:
         if read is None:
             raise InvalidEvidence(f"the {reading.carrier} carrier cannot read this suspect")
         # A case from format 1 had the summing reader alone.
+        older = not release.terms.discloses_single_rows and reading.readers == ("sum",)
         require(
-            reading.readers in (tuple(read.by_reader), ("sum",)),
+            older or reading.readers == tuple(read.by_reader),
             "the budget was not shared out among the carrier's readers",
         )
         return read

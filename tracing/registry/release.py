@@ -151,7 +151,8 @@ class Release(KeyedRelease):
             with self._store.writing() as log:  # a crash can leave the draft behind
                 self._log_issue(log, admit(log))
             with draft.open("wb") as file:
-                package = carrier.write_package(file, request, marked, self.layout)
+                row = self.row_id(recipient.slot)
+                package = carrier.write_package(file, request, marked, row, self.layout)
             self._read_back(recipient, embeddings, marked)
             with self._store.writing() as log:
                 admit(log)  # another process may have served this recipient meanwhile

@@ -293,6 +293,10 @@ def enlarge_share(forgery):
     forgery.reading["share"] = "1000"
 
 
+def drop_reader(forgery):
+    forgery.reading["readers"] = ["sum"]
+
+
 def overspend(forgery):
     forgery.first("charged")["budget"] = "1e-3"
 
@@ -348,6 +352,7 @@ def sign_with_a_strangers_key(forgery):
         (commit_to_decoder_later, "never had this head"),
         (release_again, "exactly once"),
         (enlarge_share, "shared out"),
+        (drop_reader, "among the carrier's readers"),
         (overspend, "overspent"),
         (drop_charge, "log does not hold"),
         (open_before_the_case, "leads only"),

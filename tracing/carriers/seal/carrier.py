@@ -40,9 +40,12 @@ class SealCarrier:
         return versions(copy, base, site, self._ordinary, self._pattern(request))
 
     def write_package(
-        self, file: BinaryIO, request: SealRequest, copy: Model, layout: Layout | None
+        self, file: BinaryIO, request: SealRequest, copy: Model, row: str, layout: Layout | None
     ) -> bytes:
-        """Seal the recipient's ordinary `copy`, a tensor at a time. Return the package's digest."""
+        """Seal the recipient's ordinary `copy`, a tensor at a time. Return the package's digest.
+
+        `row` is the id of the row that the copy carries.
+        """
         base, sites = self._spread.context.base, self._spread.sites
         parts = {name: number for number, site in enumerate(sites, 1) for name in site.names}
         transposes = self._spread.transposes
@@ -50,9 +53,9 @@ class SealCarrier:
         unmarked = [name for name in base if name not in parts]
         parts |= {name: number for number, name in enumerate(unmarked, 1 + len(sites))}
 
-        # Were the parts ever arranged otherwise, they must not get the same keystream.
+        # Another row after a rollback, or parts in another order, must get another keystream.
         index = index_part(describe(base), parts, layout, list(transposes))
-        entropy = derive(self._key, "package", blake3(index).hexdigest(), self._stripes.length)
+        entropy = derive(self._key, "package", row, blake3(index).hexdigest(), self._stripes.length)
         package = PackageWriter(file, request, entropy)
         package.add_common(index)
         for site in track(sites, "Sealing"):
