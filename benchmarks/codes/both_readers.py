@@ -79,7 +79,7 @@ def measure(name: str, parts_of: Parts, keys: int, peek: bool = False) -> list[R
 
 
 def cells(settings: Settings) -> Mapping[str, Cell]:
-    keys, control = settings.pick(500, 4000), "control: parts are weighed by the victim's row"
+    keys, control = settings.pick(1000, 20_000), "control: parts are weighed by the victim's row"
     tests = {name: partial(measure, name, parts_of, keys) for name, parts_of in SUSPECTS.items()}
     return tests | {control: partial(measure, control, SUSPECTS["noise"], keys // 10, peek=True)}
 

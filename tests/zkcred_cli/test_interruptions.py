@@ -10,11 +10,12 @@ from tests.registries import seeded_registry, small_model
 
 # Sends the signal when an audit event first holds some text.
 STOPPED = """
-import os, sys
+import os, signal, sys
 from zkcred_cli.__main__ import run
 
 number, moment, in_finaliser = int(sys.argv.pop(1)), sys.argv.pop(1), sys.argv.pop(1) == "True"
 moments = [moment]
+signal.signal(number, signal.SIG_DFL)  # tests that run in the background inherit SIG_IGN
 
 class Garbage:
     def __del__(self):

@@ -157,7 +157,7 @@ def test_a_negative_result_exits_with_zero_and_shows_its_coverage():
         ("release reg tiny.npz --name v2 --trained-on v0", "no release 'v0'"),
         ("release reg tiny.npz --name v2 --colluders 0", "colluders"),
         ("release reg tiny.npz --name v2 --capacity 2", "3 are enrolled"),
-        ("issue reg v1 -o out", "--to NAME or --all"),
+        ("issue reg v1 -o out", "--to NAME, --all or --request"),
         ("issue reg v2 --to bob -o out", "no release 'v2'"),
         ("issue reg v1 --to dave -o out", "not enrolled"),
         ("issue reg v1 --to bob -o leak.safetensors", "already exists"),
