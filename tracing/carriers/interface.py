@@ -65,6 +65,7 @@ class Readout:
     parts: tuple[Array, ...] = field(default=(), repr=False)
     residuals: Callable[[], Iterable[Iterable[Weighed]]] | None = field(default=None, repr=False)
     from_parent: bool = False  # whether a parent's weights went into the values
+    breadth: float = 1  # the share of the marked weights on which the values rest
 
 
 @dataclass(frozen=True)

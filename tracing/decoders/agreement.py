@@ -26,21 +26,35 @@ def weigh_parts(bands: Sequence[Array], biases: Biases, least_gain: float = 0) -
     A part counts by its gain, which is 1 for an untouched mark, over its mean square. The
     result is a weighted mean, and so in the same units. Gains under `least_gain` count as 0.
     """
-    lean = (2 * biases - 1).astype(np.float32)
-    combined, total = np.zeros(len(biases)), 0.0
-    for parts in bands:
-        power = np.einsum("ij,ij->i", parts, parts)
-        live = np.isfinite(power) & (power > 0)
-        if not live.any():
-            continue
-        parts, power = parts[live], power[live].astype(np.float64)
-        gains = parts @ lean / (lean @ lean)
-        errors = np.sqrt(np.einsum("ij,ij,j->i", parts, parts, lean**2)) / (lean @ lean)
-        gains = _pooled(gains, errors)
-        weights = np.where(np.abs(gains) < least_gain, 0, gains / power)
-        combined += weights.astype(np.float32) @ parts
-        total += np.abs(weights).sum()
+    weights = [_weights(parts, biases, least_gain) for parts in bands]
+    combined = np.zeros(len(biases))
+    for parts, each in zip(bands, weights, strict=True):
+        combined += each[each != 0].astype(np.float32) @ parts[each != 0]
+    total = sum(np.abs(each).sum() for each in weights)
     return np.where(combined == 0, np.nan, combined / (total or 1))
+
+
+def breadth_of_parts(bands: Sequence[Array], biases: Biases, least_gain: float) -> float:
+    """The share of each band's parts on which `weigh_parts` rests: 1 if all count alike."""
+    total = concentration = 0.0
+    for parts in bands:
+        weights = np.abs(_weights(parts, biases, least_gain))
+        if weights.any():
+            total += weights.sum()
+            concentration += len(weights) * (weights @ weights) / weights.sum()
+    return total / concentration if total else 1.0
+
+
+def _weights(parts: Array, biases: Biases, least_gain: float) -> Values:
+    lean, weights = (2 * biases - 1).astype(np.float32), np.zeros(len(parts))
+    power = np.einsum("ij,ij->i", parts, parts).astype(np.float64)
+    live = np.isfinite(power) & (power > 0)
+    if live.any():
+        parts = parts[live]
+        errors = np.sqrt(np.einsum("ij,ij,j->i", parts, parts, lean**2)) / (lean @ lean)
+        gains = _pooled(parts @ lean / (lean @ lean), errors)
+        weights[live] = np.where(np.abs(gains) < least_gain, 0, gains / power[live])
+    return weights
 
 
 def _pooled(estimates: Array, errors: Array) -> Values:

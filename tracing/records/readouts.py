@@ -46,6 +46,11 @@ class CarrierReadout:
         """As a finding gives it: the release, the carrier, and the digest of any probes."""
         return self.release.name, self.kind, self.observation.probes if self.observation else None
 
+    @property
+    def _least_gain(self) -> float:
+        """A part with less could have all of its mark from the parent."""
+        return min(2 * self.parent.unnoticed, 0.5) if self.parent else 0
+
     @cached_property
     def by_reader(self) -> dict[str, Values]:
         """Each reader's values. Which readers run depends on the carrier and the code alone."""
@@ -53,8 +58,7 @@ class CarrierReadout:
 
         values = {"sum": self.readout.values}
         if self.readout.parts and self.code.scheme.law != "uniform":  # which has no lean
-            least = min(2 * self.parent.unnoticed, 0.5) if self.parent else 0
-            values["parts"] = weigh_parts(self.readout.parts, self.code.biases, least)
+            values["parts"] = weigh_parts(self.readout.parts, self.code.biases, self._least_gain)
         return values
 
     def accuse(self, slots: Slots, budget: Fraction, share: Fraction) -> "Accusation":
@@ -87,9 +91,17 @@ class CarrierReadout:
 
         Reading with a parent passes on to the readout any mark that is too faint for screening.
         """
+        from tracing.decoders.agreement import breadth_of_parts
+
         unnoticed = self.parent.unnoticed if self.parent else 0
         if not unnoticed or (reader == "sum" and not self.readout.from_parent):
             return False
+        # That share is a mean over the parent, and all of it may lie where the reader looked.
+        breadth = self.readout.breadth
+        if reader == "parts":
+            parts = self.readout.parts
+            breadth = min(breadth, breadth_of_parts(parts, self.code.biases, self._least_gain))
+        unnoticed /= breadth
         live = np.isfinite(self.by_reader[reader])
         own = 2 * (self.code.row(slot) - self.code.biases)[live]
         share = abs(self.by_reader[reader][live] @ own) / (own @ own)

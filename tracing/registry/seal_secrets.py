@@ -5,9 +5,10 @@ from pathlib import Path
 
 from tracing import records
 from tracing.records.doubts import Doubts
-from tracing.records.finding import Finding
+from tracing.records.finding import Finding, Named
 from tracing.records.readouts import CarrierReadout
 from tracing.registry.cases import find_charge
+from tracing.registry.refusals import bases_holding
 from tracing.registry.release import Release
 from tracing.registry.sealing import stored_request
 from tracing.registry.store import Store
@@ -20,11 +21,33 @@ def read_seals(
     store: Store, releases: Sequence[Release], finding: Finding, readouts: Sequence[CarrierReadout]
 ) -> None:
     """Log each secret that the suspect gives away. Leads count: a secret needs no certificate."""
-    names = [entry.name for entry in (*finding.accused, *finding.leads)]
     by_name = {release.name: release for release in releases}
+    with store.reading() as log:
+        named = [
+            (entry, log.recipient(entry.name).slot)
+            for entry in (*finding.accused, *finding.leads)
+            if log.all(records.Sealed, name=entry.name)
+        ]
     for read in readouts:
-        if read.readout.residuals:
-            _read_release(store, by_name[read.release.name], finding.case, read, names)
+        if named and read.readout.residuals:
+            release = by_name[read.release.name]
+            later = releases[releases.index(release) + 1 :]
+            _read_release(store, release, finding.case, read, _not_inherited(read, named, later))
+
+
+def _not_inherited(
+    read: CarrierReadout, named: Sequence[tuple[Named, int]], later: Sequence[Release]
+) -> list[str]:
+    """The names whose marks cannot have come from a parent or a later base of the operator's."""
+    held = bases_holding(later, read, list({slot for _, slot in named}))
+    names = []
+    for entry, slot in named:
+        # A name that another readout found has no score here.
+        score = entry.score if entry.source == read.source else 0
+        reader = entry.reader if entry.source == read.source else "sum"
+        if slot not in held and not read.parent_could_explain(slot, reader, score, entry.threshold):
+            names.append(entry.name)
+    return names
 
 
 def _read_release(

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tracing
+from benchmarks.support.sealed_copies import SealedHandout
 from tests.registries import names
 from tests.tracing import fine_tunes
 from tracing import attacks
@@ -178,3 +179,21 @@ def test_an_adapter_that_was_marked_as_a_plain_model_is_still_read_as_one(regist
     with mock.patch("tracing.carriers.spread.fitting.is_adapter", return_value=False):
         release = registry.release(fine_tunes.adapter(rank=2) | head, name="v1")
     assert names(registry.trace(release.issue("bob")).accused) == ["bob"]
+
+
+def test_a_copy_in_a_few_modules_of_the_parent_certifies_nobody(registry, public):
+    base = fine_tunes.adapter()
+    alice = fine_tunes.merged(public, registry.release(base, name="v1").issue("alice"))
+    partly = public | {name: alice[name] for name in fine_tunes.TUNED[:2]}
+    finding = registry.trace(fine_tunes.merged(public, base), parent=partly)
+    assert (names(finding.accused), names(finding.leads)) == ([], ["alice"])
+
+
+def test_no_seal_is_read_from_a_mark_that_came_with_the_parent(registry, public, tmp_path):
+    registry.release(fine_tunes.adapter(rank=16), name="v1")
+    out = SealedHandout(registry, tmp_path)
+    ann, ben = dict(out.copy("ann")), dict(out.copy("ben"))
+    mistaken = fine_tunes.merged(public, ann, 0.5)
+    finding = registry.trace(fine_tunes.merged(public, ben), parent=mistaken)
+    assert "ann" in names(finding.leads)
+    assert {seal.name: seal.read for seal in finding.seals} == {"ann": False, "ben": True}

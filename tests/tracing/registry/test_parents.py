@@ -253,3 +253,13 @@ def test_the_judge_takes_the_parent_under_other_names(registry, copies, public, 
     }
     ruling = tracing.judge(tmp_path / "evidence", copies["bob"], head=registry.head(), parent=saved)
     assert "parent" not in " ".join(ruling.not_checked)
+
+
+def test_a_mark_in_one_matrix_of_the_parent_certifies_nobody(registry, public):
+    """The suspect has no mark, so the reader rests on the one matrix that seems to."""
+    base, name = fine_tunes.fine_tune(public, TUNED + FROZEN), TUNED[0]
+    alice = registry.release(base, name="v1").issue("alice")
+    blended = public | {name: 0.9 * public[name] + 0.1 * alice[name]}
+    with mock.patch("tracing.registry.investigation.screen"):
+        finding = registry.trace(attacks.extracted_adapter(base, public, 8), parent=blended)
+    assert (names(finding.accused), names(finding.leads)) == ([], ["alice"])

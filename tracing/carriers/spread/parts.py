@@ -24,6 +24,7 @@ class PartSums:
         self._part_of = {site.start: i * count // len(sites) for i, site in enumerate(sites)}
         self._correlations = np.zeros((bands, count, length), np.float32)
         self._energies = np.zeros((bands, count))
+        self._sizes = np.bincount(list(self._part_of.values()), [site.size for site in sites])
 
     def add(self, site: Site, band: int, residuals: Iterable[Weighed]) -> None:
         for weighed in residuals:
@@ -55,4 +56,14 @@ class PartSums:
             correlations[energies > 0] / energies[energies > 0, None].astype(np.float32)
             for correlations, energies in zip(self._correlations, self._energies, strict=True)
         )
-        return Readout(self.whole.values(), coverage, precision, related, parts, residuals)
+        values = self.whole.values()
+        return Readout(
+            values, coverage, precision, related, parts, residuals, breadth=self._breadth()
+        )
+
+    def _breadth(self) -> float:
+        """1 if every weight counts alike in the sum, and f if only a share f of them count."""
+        energies = self._energies.sum(axis=0)
+        if not energies.any():
+            return 1.0
+        return float(energies.sum() ** 2 / (self._sizes.sum() * np.sum(energies**2 / self._sizes)))
