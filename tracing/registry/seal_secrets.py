@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tracing import records
 from tracing.records.doubts import Doubts
-from tracing.records.finding import Finding, Named
+from tracing.records.finding import Accused, Finding, Lead
 from tracing.records.readouts import CarrierReadout
 from tracing.registry.cases import find_charge
 from tracing.registry.refusals import bases_holding
@@ -22,10 +22,11 @@ def read_seals(
 ) -> None:
     """Log each secret that the suspect gives away. Leads count: a secret needs no certificate."""
     by_name = {release.name: release for release in releases}
+    entries: list[Accused | Lead] = [*finding.accused, *finding.leads]
     with store.reading() as log:
         named = [
             (entry, log.recipient(entry.name).slot)
-            for entry in (*finding.accused, *finding.leads)
+            for entry in entries
             if log.all(records.Sealed, name=entry.name)
         ]
     for read in readouts:
@@ -36,7 +37,7 @@ def read_seals(
 
 
 def _not_inherited(
-    read: CarrierReadout, named: Sequence[tuple[Named, int]], later: Sequence[Release]
+    read: CarrierReadout, named: Sequence[tuple[Accused | Lead, int]], later: Sequence[Release]
 ) -> list[str]:
     """The names whose marks cannot have come from a parent or a later base of the operator's."""
     held = bases_holding(later, read, list({slot for _, slot in named}))
