@@ -1,6 +1,8 @@
 """Real data sets, read from a folder that the user names. docs/benchmarks.md lists the files."""
 
 import gzip
+import pydoc
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -47,6 +49,12 @@ class Dataset:
 def load(name: str, folder: Path) -> Dataset:
     """Load "fashion", "cifar10", "mnist" or "jammertest". Callers share it: do not write to it."""
     return _LOADERS[name](Path(folder))
+
+
+def help_text(modules: Sequence[str]) -> str:
+    """English with no download: the help texts of these modules of Python's library."""
+    manuals = (pydoc.render_doc(name, renderer=pydoc.plaintext) for name in modules)
+    return " ".join(" ".join(manuals).replace("|", " ").split())
 
 
 @cache

@@ -1,6 +1,5 @@
 """Real fine-tunes of public models, a LoRA adapter that is trained here, and how they answer."""
 
-import pydoc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -13,6 +12,7 @@ import torch
 from huggingface_hub import snapshot_download
 from torch import Tensor
 
+from benchmarks.support import data
 from tracing import open_model
 from zkcred.arrays import Array, Model, as_model
 from zkcred.outputs import staged
@@ -62,8 +62,7 @@ def help_passages(modules: Sequence[str]) -> Tensor:
     """The help texts of these modules of Python's library, in rows of SmolLM2's tokens."""
     from transformers import AutoTokenizer
 
-    manuals = (pydoc.render_doc(name, renderer=pydoc.plaintext) for name in modules)
-    text = " ".join(" ".join(manuals).replace("|", " ").split())
+    text = data.help_text(modules)
     tokens = AutoTokenizer.from_pretrained(folder(SMOLLM))(text, verbose=False)["input_ids"]
     return torch.tensor(tokens[: len(tokens) // _TOKENS * _TOKENS]).view(-1, _TOKENS)
 

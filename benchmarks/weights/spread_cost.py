@@ -1,7 +1,6 @@
 """What a copy costs: ResNet-18's features, GPT-2's perplexity and small networks' accuracy."""
 
 import math
-import pydoc
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -46,8 +45,7 @@ def help_passages(count: int) -> torch.Tensor:
 
     # Not the language reference, on which the mark's strength was chosen.
     modules = ("decimal", "difflib", "email.message", "logging", "smtplib", "statistics")
-    manuals = (pydoc.render_doc(name, renderer=pydoc.plaintext) for name in modules)
-    text = " ".join(" ".join(manuals).replace("|", " ").split())
+    text = data.help_text(modules)
     tokens = AutoTokenizer.from_pretrained(pretrained.GPT2)(text, verbose=False)["input_ids"]
     passages = torch.tensor(tokens[: len(tokens) // 256 * 256]).reshape(-1, 1, 256)
     return passages[:: len(passages) // count][:count]
