@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from tests.zkcred import reference as ref
 from zkcred._kernels import network, sparse
+from zkcred._kernels.simd import LANES
 from zkcred._kernels.sponge import Sponge, hash_rows
 
 
@@ -12,7 +13,7 @@ from zkcred._kernels.sponge import Sponge, hash_rows
 def test_the_sponge_is_turboshake_at_every_length_around_a_block(category):
     p, generator = ref.SETS[category], np.random.default_rng(0)
     salt = generator.integers(2**64, size=p.h // 8, dtype=np.uint64)
-    sponge = Sponge(np.empty((25, 16), np.uint64), salt, 21 if category == 1 else 17)
+    sponge = Sponge(np.empty((25, LANES), np.uint64), salt, 21 if category == 1 else 17)
     for length in range(45):
         left, right = (
             generator.integers(2**64, size=(40, n), dtype=np.uint64) for n in (length, 1)
@@ -33,7 +34,7 @@ def test_the_network_sorts(length):
     places = np.arange(length) + np.arange(length) // 32
     rows = np.full((length // 32 * network.PITCH, 256), np.inf)
     rows[places] = values
-    for step in network.sorting_network(length)[:-1]:
+    for step in network.sorting_network(length):
         block = step[: network.BLOCK] // network.ROW_SCALE
         for i, j in network.PATTERNS[step[network.PATTERN]]:
             x, y = rows[block[i]], rows[block[j]]

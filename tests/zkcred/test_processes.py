@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.zkcred import vectors
+from zkcred._kernels.simd import VECTOR_BITS
 
 ROOT = Path(__file__).parents[2]
 
@@ -68,9 +69,10 @@ def test_bounds_checks_find_nothing():
 def test_bounds_checks_reach_the_vector_code():
     code = """
 import numpy as np
+from zkcred._kernels.simd import LANES
 from zkcred._kernels.sponge import permute
 try:
-    permute(np.zeros((25, 16), np.uint64)[:24], 16)
+    permute(np.zeros((25, LANES), np.uint64)[:24], LANES)
 except IndexError:
     print("caught")
 """
@@ -78,8 +80,14 @@ except IndexError:
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the model is an x86 processor")
-def test_narrower_vectors_give_the_same_bytes():
-    assert python(PUBLISHED, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="") == ["True"]
+def test_vectors_of_the_other_width_give_the_same_bytes():
+    # Our code sees the feature and LLVM sees it withdrawn, so AVX2 runs the 512-bit layout.
+    features, bits = ("", 256) if VECTOR_BITS == 512 else ("+avx512f,-avx512f", 512)
+    code = f"{PUBLISHED}from zkcred._kernels.simd import VECTOR_BITS\nprint(VECTOR_BITS)"
+    assert python(code, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=features) == [
+        "True",
+        str(bits),
+    ]
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from zkcred._kernels.network import FIRST_COMPARATOR, Network
+from zkcred._kernels.network import Network
 from zkcred._kernels.rounds import (
     BLIND,
     COMMIT_0,
@@ -30,9 +30,11 @@ from zkcred._kernels.rounds import (
 from zkcred._kernels.shuffle import (
     BATCHES,
     GROUP,
+    MASK_TYPE,
     from_lanes,
     planes_to_lanes,
     shuffle,
+    swap_records,
     to_lanes,
     unshuffle,
 )
@@ -56,7 +58,7 @@ def generate(
         for position in range(shape.weight):
             lanes[position >> 5, 0] |= 1 << (position & 31)
         absorb(sponge, WITNESS, first, seed.reshape(1, -1), attempt)
-        tied = bool(shuffle(sponge, network, keys, lanes, np.empty(0, np.uint16)) & 1)
+        tied = bool(shuffle(sponge, network, keys, lanes, np.empty(0, MASK_TYPE)) & 1)
         attempt[0, 0] += np.uint64(1)
     witness, public = rows(len(first), shape.samples // 64), rows(len(first), matrix.shape[1])
     from_lanes(lanes, first, witness)
@@ -79,8 +81,8 @@ def commit(
     rounds, roots = np.arange(shape.rounds), repeat(root, shape.rounds)
     attempts, redrawn = np.zeros((shape.rounds, 1), np.uint64), 0
     syndromes = rows(shape.rounds, matrix.shape[1])
-    swaps = np.empty((BATCHES, np.intp(network[-1, FIRST_COMPARATOR])), np.uint16)
-    planes = np.empty((len(keys), BATCHES), np.uint16)
+    swaps = swap_records(network)
+    planes = np.empty((len(keys), BATCHES), MASK_TYPE)
     for start in range(0, shape.rounds, GROUP):
         group = rounds[start : start + GROUP]
         for first in range(0, len(group), LANES):

@@ -64,10 +64,10 @@ def repeat(words: Words, count: int) -> Words:
 
 @kernel
 def workspace(shape: Shape, salt: Words) -> tuple[Sponge, Lanes, Lanes]:
-    """A sponge, the sort's keys and a vector in lane form, each starting on a cache line."""
+    """A sponge, the sort's keys and a vector in lane form, aligned for the vector registers."""
     words, sponge = shape.samples // 32, 2 * 25  # in lines of LANES uint32
     height = sponge + words + PITCH * words
-    raw = np.zeros((height + 1) * LANES, np.uint32)
+    raw = np.zeros(height * LANES + 16, np.uint32)
     skip = -np.intp(raw.ctypes.data) % 64 // 4
     state = raw[skip : skip + sponge * LANES].view(np.uint64).reshape(25, LANES)
     lines = raw[skip + sponge * LANES : skip + height * LANES].reshape(-1, LANES)

@@ -14,14 +14,14 @@ from numpy.typing import NDArray
 
 from zkcred._kernels.network import (
     BLOCK,
-    FIRST_COMPARATOR,
     PATTERN,
+    PATTERN_SIZES,
     PATTERNS,
     PITCH,
     ROW_SCALE,
     SENTINEL,
     STEP_SIZE,
-    SWAPS_PER_LOAD,
+    SWAPS_PER_STORE,
     Network,
 )
 from zkcred._kernels.simd import LANES, VECTOR_BITS, Emitter, Memory, Value, vector_code
@@ -29,10 +29,20 @@ from zkcred._kernels.sponge import Indices, Sponge, Words, permute
 from zkcred.jit import kernel
 
 Lanes: TypeAlias = NDArray[np.uint32]
-Masks: TypeAlias = NDArray[np.uint16]  # a bit for each lane
+Masks: TypeAlias = NDArray[np.unsignedinteger]  # of type MASK_TYPE, with a bit for each lane
 
-BATCHES = SWAPS_PER_LOAD  # so the swaps of a group transpose as a square
-GROUP = BATCHES * LANES
+MASK_TYPE = np.dtype(f"uint{LANES}")
+GROUP = 128
+BATCHES = GROUP // LANES
+
+
+@kernel
+def swap_records(network: Network) -> Masks:
+    """Room for a group's swaps[batch, comparator], and for `_unsort` to load past the last."""
+    comparators = 0
+    for step in range(len(network)):
+        comparators += PATTERN_SIZES[network[step, PATTERN]]
+    return np.empty((BATCHES, comparators + BATCHES), MASK_TYPE)
 
 
 @kernel
@@ -67,10 +77,10 @@ def shuffle(sponge: Sponge, network: Network, keys: Lanes, lanes: Lanes, swaps: 
     for lane in range(LANES):
         keys[SENTINEL, lane] = 0x7FFFFFFF
     if len(swaps):
-        _sort(keys, network, len(network) - 1, swaps)
+        _sort(keys, network, len(network), swaps)
     else:
-        _sort(keys, network, len(network) - 1, None)
-    tied = np.empty(1, np.uint16)
+        _sort(keys, network, len(network), None)
+    tied = np.empty(1, MASK_TYPE)
     _drain(keys, len(lanes), lanes, tied)
     return int(tied[0])
 
@@ -80,7 +90,7 @@ def unshuffle(network: Network, swaps: Masks, vector: Words, planes: Masks) -> N
     """Set planes[position, batch] to sigma^-1(vector), for a group's swaps[batch, comparator]."""
     for word in range(2 * len(vector)):
         _spread(planes, word, vector)
-    _unsort(planes, network, len(network) - 1, swaps, swaps.shape[1])
+    _unsort(planes, network, len(network), swaps, swaps.shape[1])
 
 
 @vector_code
@@ -133,50 +143,90 @@ def _drain(code: Emitter, keys: Memory, words: Value, lanes: Memory, tied: Memor
 
 @vector_code
 def _sort(code: Emitter, keys: Memory, network: Memory, steps: Value, swaps: Memory | None) -> None:
-    width = VECTOR_BITS // 32
-    with code.loop(steps) as number, code.loop(LANES, width) as lane:
+    done = code.variable(0)  # comparators
+    with code.loop(steps) as number:
         step = number * STEP_SIZE
-        chosen, first = network.index_at(step + PATTERN), network.index_at(step + FIRST_COMPARATOR)
+        chosen, first = network.index_at(step + PATTERN), done.get()
         for kind, pattern in enumerate(PATTERNS):
             with code.when(chosen, kind):
-                places = [
-                    network.index_at(step + i) * (LANES // ROW_SCALE) + lane for i in range(BLOCK)
-                ]
-                rows = [keys.load(place, width) for place in places]
-                for comparator, (i, j) in enumerate(pattern):
-                    x, y = rows[i], rows[j]
-                    swapped = x.signed_above(y)
-                    rows[i], rows[j] = swapped.select(y, x), swapped.select(x, y)
+                places = [network.index_at(step + i) * (LANES // ROW_SCALE) for i in range(BLOCK)]
+                rows = [keys.load(place, LANES) for place in places]
+                for start in range(0, len(pattern), SWAPS_PER_STORE):
+                    pairs = pattern[start : start + SWAPS_PER_STORE]
+                    swapped = [_order(rows, i, j) for i, j in pairs]
                     if swaps is not None:
-                        at = (first + comparator) * 2 + (lane >> 3)
-                        swaps.as_bytes().store(at, swapped.view(8, width // 8))
+                        _record(swaps, first + start, swapped)
+                done.set(first + len(pattern))
                 for place, row in zip(places, rows, strict=True):
                     keys.store(place, row)
+
+
+def _order(rows: list[Value], i: int, j: int) -> Value:
+    """One comparator. Returns the lanes in which it swapped."""
+    x, y = rows[i], rows[j]
+    swapped = x.signed_above(y)
+    rows[i], rows[j] = swapped.select(y, x), swapped.select(x, y)
+    return swapped
+
+
+def _record(swaps: Memory, index: Value, swapped: list[Value]) -> None:
+    """Store the swaps of SWAPS_PER_STORE comparators.
+
+    AVX2 is slow to move a mask out of a vector, so it packs the four into one first. Its
+    instructions for that put lanes 0 to 3 of each before lanes 4 to 7, which `_recorded` undoes.
+    """
+    if VECTOR_BITS == 512:
+        for offset, mask in enumerate(swapped):
+            swaps.store(index + offset, mask.view(LANES, 1))
+        return
+    a, b, c, d = swapped
+    order = [8 * mask + half + lane for half in (0, 4) for mask in range(4) for lane in range(4)]
+    packed = a.pick(range(16), b).pick(order, c.pick(range(16), d))
+    swaps.store(index, packed.view(LANES, SWAPS_PER_STORE))
+
+
+def _recorded(swaps: Memory, index: Value, pitch: Value) -> list[Value]:
+    """The swaps of BATCHES comparators from `index` on, each for the whole group."""
+    stored = _transpose([swaps.load(pitch * batch + index, BATCHES) for batch in range(BATCHES)])
+    if VECTOR_BITS == 512:
+        return stored
+    masks = []
+    for start in range(0, BATCHES, SWAPS_PER_STORE):
+        for pair in (start, start + 1):
+            low, high = (
+                stored[pair].view(16, 8),
+                stored[pair + 2].view(16, 8),
+            )  # x86 shifts no bytes
+            change = (low >> 4 ^ high) & 0x0F0F
+            masks += [low ^ change << 4, high ^ change]
+    return [mask.view(LANES, BATCHES) for mask in masks]
 
 
 @vector_code
 def _spread(code: Emitter, planes: Memory, word: Value, vector: Memory) -> None:
     """Copy each of 32 bits of the vector across its whole plane."""
-    bits = vector.as_bytes().load(word * 4, 4).view(32, 1).pick([0] * (BATCHES // 2))
+    bits = vector.as_bytes().load(word * 4, 4).view(32, 1).pick([0] * (GROUP // 32))
     for bit in range(32):
         plane = (bits << (31 - bit)).signed_shift(31)
-        planes.store((word * PITCH + bit) * BATCHES, plane.view(16, BATCHES))
+        planes.store((word * PITCH + bit) * BATCHES, plane.view(LANES, BATCHES))
 
 
 @vector_code
 def _unsort(
     code: Emitter, planes: Memory, network: Memory, steps: Value, swaps: Memory, pitch: Value
 ) -> None:
+    left = code.variable(pitch - BATCHES)  # comparators
     with code.loop(steps) as number:
         step = (steps - number - 1) * STEP_SIZE
-        chosen, first = network.index_at(step + PATTERN), network.index_at(step + FIRST_COMPARATOR)
+        chosen = network.index_at(step + PATTERN)
         for kind, pattern in enumerate(PATTERNS):
             with code.when(chosen, kind):
+                first = left.get() - len(pattern)
+                left.set(first)
                 places = [network.index_at(step + i) * (BATCHES // ROW_SCALE) for i in range(BLOCK)]
                 rows = [planes.load(place, BATCHES) for place in places]
-                for start in reversed(range(0, len(pattern), SWAPS_PER_LOAD)):
-                    at = [pitch * batch + first + start for batch in range(BATCHES)]
-                    masks = _transpose([swaps.load(index, SWAPS_PER_LOAD) for index in at])
+                for start in reversed(range(0, len(pattern), BATCHES)):
+                    masks = _recorded(swaps, first + start, pitch)
                     for (i, j), mask in reversed(list(zip(pattern[start:], masks, strict=False))):
                         change = (rows[i] ^ rows[j]) & mask
                         rows[i], rows[j] = rows[i] ^ change, rows[j] ^ change

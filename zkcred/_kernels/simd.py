@@ -18,9 +18,8 @@ from numba.extending import intrinsic
 
 from zkcred.jit import processor
 
-LANES = 16  # rounds of the protocol that are worked on at once, one in each lane
-# Lanes go through the registers this many bits at a time.
 VECTOR_BITS = 512 if "+avx512f" in processor()[2] else 256
+LANES = VECTOR_BITS // 32  # rounds of the protocol that are worked on at once, one in each lane
 
 
 @dataclass(frozen=True)
@@ -119,6 +118,20 @@ class Memory:
 
 
 @dataclass(frozen=True)
+class Variable:
+    """A public index that branches may change."""
+
+    builder: Any
+    slot: Any
+
+    def get(self) -> Value:
+        return Value(self.builder, self.builder.load(self.slot))
+
+    def set(self, value: Value) -> None:
+        self.builder.store(value.ir, self.slot)
+
+
+@dataclass(frozen=True)
 class Emitter:
     """Control flow, which only ever depends on public sizes and tables."""
 
@@ -127,6 +140,9 @@ class Emitter:
 
     def index(self, value: Value | int) -> Value:
         return value if isinstance(value, Value) else Value(self.builder, cgutils.intp_t(value))
+
+    def variable(self, value: Value | int) -> Variable:
+        return Variable(self.builder, cgutils.alloca_once_value(self.builder, self.index(value).ir))
 
     def constant(self, bits: int, lanes: Sequence[int]) -> Value:
         return Value(self.builder, ir.VectorType(ir.IntType(bits), len(lanes))(list(lanes)))
@@ -145,6 +161,12 @@ class Emitter:
             for value, slot in zip(values, slots, strict=True):
                 builder.store(value.ir, slot)
         values[:] = [Value(builder, builder.load(slot)) for slot in slots]
+
+    def align_stack(self) -> None:
+        """LLVM does not align the registers that it spills, unless the frame holds aligned data."""
+        slot = cgutils.alloca_once(self.builder, ir.IntType(8))
+        slot.align = VECTOR_BITS // 8
+        _zero(self.builder, slot, cgutils.intp_t(1))
 
     @contextmanager
     def when(self, index: Value, equals: int) -> Iterator[None]:
@@ -186,10 +208,14 @@ def _argument(code: Emitter, kind: Any, value: Any) -> Memory | Value | None:
 @vector_code
 def wipe(code: Emitter, *arrays: Memory) -> None:
     """Zero arrays, by writes that the compiler may not drop as dead."""
-    builder, byte = code.builder, ir.IntType(8)
-    memset = builder.module.declare_intrinsic("llvm.memset", (byte.as_pointer(), cgutils.intp_t))
     for array in map(Memory.as_bytes, arrays):
-        builder.call(memset, [array.data, byte(0), array.size, cgutils.true_bit])
+        _zero(code.builder, array.data, array.size)
+
+
+def _zero(builder: Any, data: Any, size: Any) -> None:
+    byte = ir.IntType(8)
+    memset = builder.module.declare_intrinsic("llvm.memset", (byte.as_pointer(), cgutils.intp_t))
+    builder.call(memset, [data, byte(0), size, cgutils.true_bit])
 
 
 @intrinsic  # type: ignore[untyped-decorator]

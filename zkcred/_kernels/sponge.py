@@ -60,6 +60,7 @@ def _round(a: list[Value], constant: Value) -> list[Value]:
 @vector_code
 def _keccak(code: Emitter, state: Memory, count: Value, constants: Memory, rounds: Value) -> None:
     width = VECTOR_BITS // 64
+    code.align_stack()  # AVX2 has 16 registers for the 25 words
     with code.loop(count, width) as lane:
         words = [state.load(lane + i * LANES, width) for i in range(25)]
         with code.loop(rounds, carried=words) as step:

@@ -1,7 +1,7 @@
 """The product with H = [B | I] over GF(2), for one round in each lane."""
 
 from zkcred._kernels.shuffle import Lanes
-from zkcred._kernels.simd import LANES, VECTOR_BITS, Emitter, Memory, Value, vector_code
+from zkcred._kernels.simd import LANES, Emitter, Memory, Value, vector_code
 from zkcred._kernels.sponge import Words
 from zkcred.jit import kernel
 
@@ -22,17 +22,17 @@ def syndrome(columns: Words, lanes: Lanes) -> Lanes:
 def _add_columns(
     code: Emitter, columns: Memory, words: Value, height: Value, lanes: Memory
 ) -> None:
-    width, matrix = VECTOR_BITS // 32, columns.as_bytes()
-    with code.loop(height, _SUMS) as top, code.loop(LANES, width) as lane:
-        places = [(words + top + i) * LANES + lane for i in range(_SUMS)]
-        sums = [lanes.load(place, width) for place in places]
+    matrix = columns.as_bytes()
+    with code.loop(height, _SUMS) as top:
+        places = [(words + top + i) * LANES for i in range(_SUMS)]
+        sums = [lanes.load(place, LANES) for place in places]
         with code.loop(words, carried=sums) as word:
-            carried = [*sums, lanes.load(word * LANES + lane, width)]
+            carried = [*sums, lanes.load(word * LANES, LANES)]
             with code.loop(32, carried=carried) as bit:
                 column = (word * 32 + 31 - bit) * height + top
                 mask = carried[-1].signed_shift(31)
                 for i in range(_SUMS):
-                    entry = matrix.load((column + i) * 4, 4).view(32, 1).pick([0] * width)
+                    entry = matrix.load((column + i) * 4, 4).view(32, 1).pick([0] * LANES)
                     carried[i] = carried[i] ^ entry & mask
                 carried[-1] = carried[-1] << 1
             sums[:] = carried[:-1]

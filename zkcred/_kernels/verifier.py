@@ -22,7 +22,7 @@ from zkcred._kernels.rounds import (
     transfer,
     workspace,
 )
-from zkcred._kernels.shuffle import from_lanes, shuffle, to_lanes
+from zkcred._kernels.shuffle import MASK_TYPE, from_lanes, shuffle, to_lanes
 from zkcred._kernels.simd import LANES
 from zkcred._kernels.sparse import decode
 from zkcred._kernels.sponge import Words, absorb, hash_rows
@@ -57,7 +57,7 @@ def verify(shape: Shape, network: Network, public: Words, statement: Words, body
     add(t.ravel(), z.ravel())  # z is now v for challenge 0, and v + t for the others
 
     matrix = expand_matrix(shape, sponge, public[:size])
-    syndromes, no_swaps = rows(shape.rounds, matrix.shape[1]), np.empty(0, np.uint16)
+    syndromes, no_swaps = rows(shape.rounds, matrix.shape[1]), np.empty(0, MASK_TYPE)
     for first in range(0, len(shuffled), LANES):
         batch = shuffled[first : first + LANES]
         to_lanes(z, batch, lanes)
