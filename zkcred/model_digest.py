@@ -9,13 +9,15 @@ import numpy as np
 from blake3 import blake3
 
 from zkcred.arrays import Array, ModelLike, as_model
+from zkcred.threads import map_tensors, threads_per_model
 
 _PIECE_BYTES = 1 << 22
+_SMALLEST_SPLIT = 1 << 25  # bytes of a tensor that is hashed on several cores
 
 
 def tensor_digest(array: Array) -> bytes:
     """Hash a tensor's little-endian C-order bytes, then its shape and dtype name."""
-    hasher = blake3()
+    hasher = blake3(max_threads=threads_per_model() if array.nbytes > _SMALLEST_SPLIT else 1)
     for piece in _pieces(array):
         hasher.update(piece.reshape(-1).view(np.uint8).data)
     # After the data, so that the data stays aligned to BLAKE3's chunks, which is faster.
@@ -61,6 +63,5 @@ class ModelHasher:
 def digest(state: ModelLike) -> bytes:
     """Return the 32-byte digest of any mapping of names to arrays or tensors."""
     hasher = ModelHasher()
-    for name, array in as_model(state).items():
-        hasher.add(name, array)
+    map_tensors(hasher.add, as_model(state))
     return hasher.digest()

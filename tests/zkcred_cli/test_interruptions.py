@@ -55,6 +55,15 @@ def test_a_signal_leaves_no_draft_and_has_its_own_status(tmp_path, number):
     assert not list((tmp_path / "new").iterdir())
 
 
+def test_sigterm_in_a_batch_leaves_only_whole_copies(registry, tmp_path):
+    registry.enroll_many(["alice", "bob", "carol", "dave"])
+    out = tmp_path / "out"
+    result = stopped(signal.SIGTERM, "carol.safe", "issue", registry.path, "v1", "--all", "-o", out)
+    left = sorted(path.stem for path in out.iterdir())
+    assert (result.returncode, "dave" in left) == (143, False)
+    assert list(registry.get_release("v1").save_all(out).kept) == left
+
+
 def test_sigterm_removes_a_draft_that_holds_the_key_and_the_base(registry, tmp_path):
     result = stopped(signal.SIGTERM, ".safetensors", "backup", registry.path, "-o", tmp_path / "b")
     assert result.returncode == 143

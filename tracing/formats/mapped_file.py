@@ -2,9 +2,11 @@
 
 import math
 import mmap
+import os
 import threading
 import weakref
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -22,10 +24,11 @@ _FAULT_SPAN = 2 << 20
 class MappedFile:
     """One mapping for the whole file: a mapping per tensor would hold a descriptor each."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, file: BinaryIO | None = None) -> None:
+        """`file` is one without a name, which errors then call `path`."""
         self.path = path
-        self.size = path.stat().st_size
-        self._file = path.open("rb", buffering=0)
+        self._file = file or path.open("rb", buffering=0)
+        self.size = os.fstat(self._file.fileno()).st_size
         self._lock = threading.Lock()
         self._pages: mmap.mmap | None = None
 

@@ -1,8 +1,10 @@
 """Write a model as a file or a folder, one tensor at a time."""
 
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import TypeAlias
 
 import numpy as np
 
@@ -18,6 +20,8 @@ from zkcred.arrays import Array, Model, ModelLike, as_model
 from zkcred.errors import MalformedInput, UnsupportedModel
 from zkcred.model_digest import digest
 from zkcred.outputs import PathLike
+
+Writer: TypeAlias = Callable[[Model, Layout | None, Path], None]
 
 
 def write_model(model: ModelLike, layout: Layout | None, path: PathLike) -> None:

@@ -1,10 +1,10 @@
 """A release: one base, and the copies of it that leave the registry."""
 
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias, cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -12,25 +12,27 @@ from tracing import records
 from tracing.budget import DEFAULT_BUDGET, parse_budget
 from tracing.carriers.interface import Embedder, Embedding, Values
 from tracing.codes import Code
-from tracing.formats import DEFAULT_LIMITS, Layout, Limits, layout_for, open_stored, write_model
+from tracing.formats import DEFAULT_LIMITS, Layout, Limits, layout_for, write_model
+from tracing.formats.writing import Writer
+from tracing.models import describe
+from tracing.progress import track
 from tracing.records.keyed_release import KeyedRelease
 from tracing.records.suspects import shown_name
 from tracing.registry import sealing
 from tracing.registry.batches import SavedCopies, save_all
 from tracing.registry.log import Log, Recipient
 from tracing.registry.run_log import RunLog
-from tracing.registry.store import RUNS, Store, digesting
+from tracing.registry.store import RUNS, Store
 from zkcred.arrays import Array, Model
-from zkcred.errors import MalformedInput, UnsupportedModel, ZkcredError
+from zkcred.errors import MalformedInput, UnsupportedModel
 from zkcred.model_digest import digest
-from zkcred.outputs import PathLike, staged, sync_all
+from zkcred.outputs import PathLike, staged
 
 if TYPE_CHECKING:
     from tracing.carriers.seal.carrier import SealCarrier
     from tracing.carriers.spread.carrier import SpreadCarrier
+    from tracing.registry.copy_drafts import CopyDraft
     from zkcred.seals import SealRequest
-
-Writer: TypeAlias = Callable[[Model, Layout | None, Path], None]
 
 
 class Release(KeyedRelease):
@@ -68,10 +70,10 @@ class Release(KeyedRelease):
         """
         recipient = self.admit(name)
         marked, embeddings = self.mark(recipient.slot, embedders)
-        with digesting(marked, f"Marking for {recipient.name}", self.base) as (stream, hasher):
-            copy = {key: np.require(array, None, ("C", "W")) for key, array in stream.items()}
+        names = track(marked, f"Marking for {recipient.name}")
+        copy = {key: np.require(marked[key], None, ("C", "W")) for key in names}
         self._read_back(recipient, embeddings, copy)
-        self.record_copy(recipient, hasher.digest())
+        self.record_copy(recipient, digest(copy))
         return copy
 
     def save(
@@ -87,22 +89,30 @@ class Release(KeyedRelease):
 
         The file is read again before it gets its name, and must hold exactly the marked model.
         """
+        with self.drafting(name, Path(path), overwrite, embedders) as draft:
+            draft.write(write)
+        return draft.digest()
+
+    @contextmanager
+    def drafting(
+        self, name: str, path: Path, overwrite: bool, embedders: Mapping[str, Embedder] | None
+    ) -> Iterator["CopyDraft"]:
+        """The steps of `save` before and after the block, which must write the draft."""
+        from tracing.registry.copy_drafts import CopyDraft
+
         recipient = self.admit(name)
         self._store.require_outside(path)
         layout_for(path, self.layout)  # refuses a wrong suffix before anything is recorded
         files = self.layout.files if self.layout else ()
-        with staged(path, overwrite=overwrite, files=files) as draft:
+        with staged(path, overwrite=overwrite, files=files) as scratch:
             marked, embeddings = self.mark(recipient.slot, embedders)
             self.record_copy(recipient, None)  # a crash can leave the draft behind
-            with digesting(marked, f"Marking for {recipient.name}", self.base) as (stream, hasher):
-                write(stream, self.layout, draft)
-            with ThreadPoolExecutor(1) as pool:  # check the file while the disk takes it
-                synced = pool.submit(sync_all, draft)
-                _require_written(draft, hasher.digest(), marked, path)
-            synced.result()
+            specs = describe(self.base)
+            draft = CopyDraft(recipient.name, marked, specs, self.layout, scratch, path)
+            yield draft
+            written = draft.digest()
             self._read_back(recipient, embeddings, marked)
-            self.record_copy(recipient, hasher.digest())
-        return hasher.digest()
+            self.record_copy(recipient, written)
 
     def save_all(self, folder: PathLike, *, overwrite: bool = False) -> SavedCopies:
         """`save` a copy as `folder/NAME.<ext>` for everyone but the revoked and the sealed.
@@ -232,16 +242,3 @@ class Release(KeyedRelease):
         if not log.was_issued(self.name, recipient.slot):
             row, key = self.row_id(recipient.slot), recipient.public_key
             log.append(records.Issued(self.name, recipient.name, row, key))
-
-
-def _require_written(draft: Path, expected: bytes, marked: Model, path: PathLike) -> None:
-    try:
-        with open_stored(draft) as written:
-            same = len(written) == len(marked) and digest(written) == expected
-    except ZkcredError:
-        same = False
-    if not same:
-        raise UnsupportedModel(
-            f"what was written for {path} is not the marked model, so the copy was withheld; "
-            "check the disk, and any writer of your own"
-        )

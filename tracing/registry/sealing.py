@@ -72,10 +72,16 @@ def require_unsealed(log: Log, terms: records.Released, name: str) -> None:
 def _copy_of_base(
     log: Log, kind: type[records.Sealed | records.Copied], terms: records.Released, name: str
 ) -> str | None:
-    """The release, this or another of the same base, of which `name` has such a copy."""
-    held = {copy.release for copy in log.all(kind, name=name)}
-    twins = log.all(records.Released, base=terms.base) if held else []
-    return next((twin.name for twin in twins if twin.name in held), None)
+    return holders_of_base(log, kind, terms, name=name).get(name)
+
+
+def holders_of_base(
+    log: Log, kind: type[records.Sealed | records.Copied], terms: records.Released, **fields: str
+) -> dict[str, str]:
+    """Who has such a copy, and of which release: this one, or another of the same base."""
+    copies = log.all(kind, **fields)
+    twins = {twin.name for twin in log.all(records.Released, base=terms.base)} if copies else ()
+    return {copy.name: copy.release for copy in copies if copy.release in twins}
 
 
 def record_package(

@@ -1,3 +1,5 @@
+import errno
+import os
 import shutil
 
 import pytest
@@ -5,8 +7,9 @@ import torch
 
 from tests.registries import names, snapshot
 from tests.tracing.formats.samples import sharded
-from tracing import Release, open_model, write_model
-from zkcred import MalformedInput
+from tracing import Release, open_model, records, write_model
+from tracing.registry import batches
+from zkcred import MalformedInput, UnsupportedModel
 
 
 @pytest.fixture(params=["file", "folder"])
@@ -19,18 +22,21 @@ def release(request, registry, base, tmp_path):
         return registry.release(model, name="v1")
 
 
+@pytest.mark.parametrize("cores", ["1", "3"])
 def test_a_batch_resumes_after_an_interruption_and_an_enrolment(
-    registry, release, tmp_path, monkeypatch
+    registry, release, tmp_path, monkeypatch, cores
 ):
-    def save_two(self, name, path, save=Release.save, **options):
-        if name == "carol":
+    def log_two(self, recipient, copy, record_copy=Release.record_copy):
+        if copy and recipient.name == "carol":
             raise KeyboardInterrupt
-        save(self, name, path, **options)
+        record_copy(self, recipient, copy)
 
+    monkeypatch.setenv("NUMBA_NUM_THREADS", cores)
     with monkeypatch.context() as patch:
-        patch.setattr(Release, "save", save_two)
+        patch.setattr(Release, "record_copy", log_two)
         with pytest.raises(KeyboardInterrupt):
             release.save_all(tmp_path / "out")
+    assert not list(tmp_path.rglob(".partial-*"))
     written, kept = release.save_all(tmp_path / "out")
     assert (list(written), list(kept)) == (["carol", "dave", "erin"], ["alice", "bob"])
     registry.enroll("frank")
@@ -82,3 +88,41 @@ def test_a_checkpoint_with_the_copy_and_unmarked_weights_is_not_kept(registry, b
     torch.save(torch.load(path, weights_only=True) | {"ema": unmarked}, path)
     with pytest.raises(MalformedInput, match="not the copy of v1 for 'bob'"):
         release.save_all(tmp_path / "out")
+
+
+def test_each_row_is_logged_before_its_draft_and_the_copies_in_order(
+    registry, release, tmp_path, monkeypatch
+):
+    def logged(kind):
+        with registry._store.reading() as log:
+            return [record.name for record in log.all(kind)]
+
+    def write(model, layout, path):
+        assert path.stem in logged(records.Issued)
+        assert path.stem not in logged(records.Copied)
+        write_model(model, layout, path)
+
+    monkeypatch.setenv("NUMBA_NUM_THREADS", "3")
+    monkeypatch.setattr(batches, "write_model", write)
+    written = release.save_all(tmp_path / "out").written
+    assert logged(records.Issued) == logged(records.Copied) == list(written)
+
+
+@pytest.mark.parametrize("fault", ["full disk", "unmarked"])
+def test_a_copy_that_fails_in_its_thread_is_named_and_ends_the_batch(
+    base, release, tmp_path, monkeypatch, fault
+):
+    def write(model, layout, path):
+        if path.stem != "bob":
+            write_model(model, layout, path)
+        elif fault == "unmarked":
+            dict(model)
+            write_model(base, layout, path)
+        else:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setenv("NUMBA_NUM_THREADS", "3")
+    monkeypatch.setattr(batches, "write_model", write)
+    with pytest.raises((OSError, UnsupportedModel), match=r"out.bob"):
+        release.save_all(tmp_path / "out")
+    assert [path.stem for path in (tmp_path / "out").iterdir()] == ["alice"]

@@ -75,7 +75,9 @@ def read_adapter(
                         yield site, band, (site.start, *weighed)
 
     for site, band, weighed in weighed_bands():
-        parts.add(site, band, [weighed])
+        sums = np.zeros((2, context.length))
+        parts.whole.pattern.correlate(weighed, sums)
+        parts.add(site, band, sums)
     fits = {
         site_of[name].start: (site_of[name].size, each.fit)
         for each in sightings

@@ -1,16 +1,12 @@
 """Work through a matrix in chunks of whole rows, on several cores if it is large."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from functools import partial
 
-import numba
-
-Result = TypeVar("Result")
+from zkcred.threads import Job, Result, in_threads
 
 _CHUNK = 1 << 16  # weights handled at a time, so that the scratch arrays stay in the L2 cache
-_CHUNKS_PER_THREAD = 12  # fewer would not pay for starting it
-_MOST_THREADS = 4  # more would wait for the interpreter's lock between chunks
+_CHUNKS_PER_JOB = 16
 
 
 def chunks(shape: tuple[int, int]) -> list[slice]:
@@ -18,14 +14,16 @@ def chunks(shape: tuple[int, int]) -> list[slice]:
     return [slice(top, top + height) for top in range(0, shape[0], height)]
 
 
-def map_chunks(work: Callable[[Sequence[slice]], Result], shape: tuple[int, int]) -> list[Result]:
-    """Give each thread an unbroken share of the chunks. NUMBA_NUM_THREADS limits the threads."""
+def chunk_jobs(
+    work: Callable[[Sequence[slice]], Result], shape: tuple[int, int]
+) -> list[Job[Result]]:
+    """`work` on each run of chunks. The runs are the same on any machine, so sums over them are."""
     every = chunks(shape)
-    threads = min(len(every) // _CHUNKS_PER_THREAD, _MOST_THREADS, numba.config.NUMBA_NUM_THREADS)
-    if threads < 2:
-        return [work(every)]
-    size = -(-len(every) // threads)
-    shares = [every[first : first + size] for first in range(0, len(every), size)]
-    with ThreadPoolExecutor(threads - 1) as pool:  # a pool that lived on would not survive a fork
-        others = pool.map(work, shares[1:])
-        return [work(shares[0]), *others]
+    count = -(-len(every) // _CHUNKS_PER_JOB)
+    runs = [every[len(every) * i // count : len(every) * (i + 1) // count] for i in range(count)]
+    return [(partial(work, run), 4 * shape[0] * shape[1] // count) for run in runs]
+
+
+def map_chunks(work: Callable[[Sequence[slice]], Result], shape: tuple[int, int]) -> list[Result]:
+    jobs = chunk_jobs(work, shape)
+    return list(in_threads(jobs)) if len(jobs) > 1 else [run() for run, _ in jobs]

@@ -209,21 +209,24 @@ def weigh(
         for c in range(len(ws)):
             es[c] = es[c] * scale - a * ps[c]
             error += precisions[c] * es[c] * es[c]
-            mark_power += precisions[c] * gains[c] * gains[c] if ps[c] != 0 else _ZERO
+            power = precisions[c] * gains[c] * gains[c]
+            mark_power += power if ps[c] != 0 else _ZERO
         mark_power *= a * a
         sound = count > 1 and _TINY < mark_power < _INFINITY and error < _INFINITY
         if sound:
             read += int(count)
             agreeing += float(count * a * a * xx / (a * a * xx + error))
         if sound and changed > 0 and error > _ROUNDING * mark_power:
-            weight = (count - 1) / max(error, mark_power)
+            weight = (count - _ONE) / max(error, mark_power)
             gain = _ONE
             if error > _NOISY * mark_power and count >= _FEWEST_FOR_SCORE:
                 gain = _apply_score(es, precisions, weight, count)
             for c in range(len(ws)):
-                amplitude = a * gains[c] if ps[c] != 0 else _ZERO
-                es[c] *= weight * precisions[c] * amplitude
-                ps[c] = gain * weight * precisions[c] * amplitude * amplitude
+                amplitude = a * gains[c]
+                amplitude = amplitude if ps[c] != 0 else _ZERO
+                factor = weight * (precisions[c] * amplitude)
+                es[c] *= factor
+                ps[c] = gain * factor * amplitude
         else:
             es[:], ps[:] = 0, 0
     return read, agreeing

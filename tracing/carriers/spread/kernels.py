@@ -15,6 +15,7 @@ from zkcred.jit import kernel, summing_kernel
 f32, i32 = np.float32, np.int32
 _ZERO, _ONE = f32(0), f32(1)
 _TINY = f32(1e-30)
+_PIECE = 512  # weights whose steps of marking stay in the L1 cache
 
 
 @kernel
@@ -73,15 +74,18 @@ def _in_steps(move: Any, gap: Any, dither: Any) -> Any:
 
 
 @kernel
-def _moved(weight: Any, move: Any, amplitude: Any, dither: Any, spacing: Any) -> tuple[Any, Any]:
-    """The weight after its move, on its grid, and whether it may take that value."""
-    relative, finest, limit = spacing
-    target = weight + move
+def _on_grid(target: Any, amplitude: Any, dither: Any, spacing: Any) -> Any:
+    relative, finest, _ = spacing
     # Round coarsely enough that comparing two releases cannot reveal a coefficient.
     step = _larger(_binade(target) * relative, _binade(amplitude) * f32(2.0**-12))
     step = _larger(step, finest)
-    value = _rounded(target, step, _reciprocal(step), dither)
-    return value, (weight != 0) & (amplitude > _TINY) & (abs(value) <= limit)
+    return _rounded(target, step, _reciprocal(step), dither)
+
+
+@kernel
+def _may_move(weight: Any, value: Any, amplitude: Any, spacing: Any) -> Any:
+    _, _, limit = spacing
+    return (weight != 0) & (amplitude > _TINY) & (abs(value) <= limit)
 
 
 @kernel
@@ -108,17 +112,25 @@ def mark(
 ) -> None:
     """Mark a flat chunk of rows into `out`, and add what the rounded values read as to `sums`."""
     _fill_amplitudes(rows, columns, out)
+    gs, values = np.empty(_PIECE, f32), np.empty(_PIECE, f32)
     index = 0
     while index < len(words):
         position, run = next_run(index, start, len(words), shifts, len(signs))
+        run = min(run, _PIECE)
         ws, vs, outs, ss = weights[index:], words[index:], out[index:], signs[position:]
         correlations, energies = sums[0, position:], sums[1, position:]
+        # In one loop, the processor would wait on each weight's long chain of operations.
         for i in range(run):
-            weight, amplitude, g, dither = ws[i], outs[i], coefficient(vs[i]), _dither(vs[i])
-            move = amplitude * g * ss[i]
+            gs[i] = coefficient(vs[i])
+        for i in range(run):
+            amplitude, dither = outs[i], _dither(vs[i])
+            move = amplitude * gs[i] * ss[i]
             if steps is not None:
                 move = _in_steps(move, steps[index + i], dither)
-            value, usable = _moved(weight, move, amplitude, dither, spacing)
+            values[i] = _on_grid(ws[i] + move, amplitude, dither, spacing)
+        for i in range(run):
+            weight, amplitude, g, value = ws[i], outs[i], gs[i], values[i]
+            usable = _may_move(weight, value, amplitude, spacing)
             outs[i] = value if usable else weight
             correlations[i] += g * (value - weight) / amplitude if usable else _ZERO
             energies[i] += g * g if usable else _ZERO
@@ -145,10 +157,22 @@ def seal(
         down = -up
         if steps is not None:
             down, up = _in_steps(down, steps[i], dither), _in_steps(up, steps[i], dither)
-        value, usable = _moved(weight, down, amplitude, dither, spacing)
-        zero[i] = value if usable else weight
-        value, usable = _moved(weight, up, amplitude, dither, spacing)
-        one[i] = value if usable else weight
+        value = _on_grid(weight + down, amplitude, dither, spacing)
+        zero[i] = value if _may_move(weight, value, amplitude, spacing) else weight
+        value = _on_grid(weight + up, amplitude, dither, spacing)
+        one[i] = value if _may_move(weight, value, amplitude, spacing) else weight
+
+
+@kernel
+def choose(zero: Array, one: Array, masks: Array, shifts: Array, start: int, out: Array) -> None:
+    """Take each weight's bits from `one` if the mask of its position is set, else from `zero`."""
+    index = 0
+    while index < len(out):
+        position, run = next_run(index, start, len(out), shifts, len(masks))
+        zeros, ones, ms, outs = zero[index:], one[index:], masks[position:], out[index:]
+        for i in range(run):
+            outs[i] = zeros[i] & ~ms[i] | ones[i] & ms[i]
+        index += run
 
 
 @kernel

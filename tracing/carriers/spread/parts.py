@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from tracing.carriers.interface import Coverage, Readout, Values, Weighed
-from tracing.carriers.spread.banded import BandedSite
 from tracing.carriers.spread.pattern import SignEstimator
 from tracing.carriers.spread.sites import Site
+from zkcred.arrays import Array
 
 _MOST_NUMBERS = 1 << 24  # in all parts together; beyond it, neighbouring sites share a part
 
@@ -19,30 +19,19 @@ LAST_BAND = -1  # for all that lies beyond the directions, and for a site that h
 
 class PartSums:
     def __init__(self, key: bytes, length: int, sites: Sequence[Site], bands: int) -> None:
-        self.whole, self._one_part = SignEstimator(key, length), SignEstimator(key, length)
+        self.whole = SignEstimator(key, length)
         count = min(len(sites), max(2, _MOST_NUMBERS // (length * bands)))
         self._part_of = {site.start: i * count // len(sites) for i, site in enumerate(sites)}
         self._correlations = np.zeros((bands, count, length), np.float32)
         self._energies = np.zeros((bands, count))
         self._sizes = np.bincount(list(self._part_of.values()), [site.size for site in sites])
 
-    def add(self, site: Site, band: int, residuals: Iterable[Weighed]) -> None:
-        for weighed in residuals:
-            self._one_part.add(*weighed)
-        self._add_sums(site, band, self._one_part.take_sums())
-
-    def add_bands(self, site: Site, banded: BandedSite) -> None:
-        *in_bands, rest = banded.sums(self.whole.pattern)
-        for band, sums in enumerate(in_bands):
-            self._add_sums(site, band, sums)
-        self._add_sums(site, LAST_BAND, rest)
-
     @np.errstate(over="ignore")
-    def _add_sums(self, site: Site, band: int, sums: Values) -> None:
+    def add(self, site: Site, band: int, sums: Array) -> None:
         """`sums` are a `SignEstimator`'s. Those of a site's bands add up to the site's own."""
         self.whole.sums += sums
         self._correlations[band, self._part_of[site.start]] += sums[0]
-        self._energies[band, self._part_of[site.start]] += sums[1].mean()
+        self._energies[band, self._part_of[site.start]] += float(sums[1].sum()) / len(sums[1])
 
     @np.errstate(over="ignore", invalid="ignore")
     def readout(

@@ -4,23 +4,25 @@ import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
-from tracing.carriers.interface import Values
+from tracing.carriers.interface import Values, Weighed
 from tracing.carriers.spread import kernels
 from tracing.carriers.spread.sites import Floats
 from tracing.derivation import derive
+from zkcred.arrays import Array
+from zkcred.blake3_stream import stream_bytes
 
 
 class Pattern:
-    """Two seekable BLAKE3 streams. They run several times faster than the AES of `keystream`."""
+    """Two seekable BLAKE3 streams."""
 
     def __init__(self, key: bytes, length: int) -> None:
         self.length = length
-        self._words = blake3(key=derive(key, "spread", "words"))
+        self._words_key = derive(key, "spread", "words")
         self._shifts = blake3(key=derive(key, "spread", "shifts"))
 
     def words(self, start: int, count: int) -> NDArray[np.uint16]:
         """One word for each of the weights from `start`: its coefficient and its dither."""
-        return np.frombuffer(self._words.digest(2 * count, seek=2 * start), "<u2")
+        return stream_bytes(self._words_key, 2 * start, 2 * count).view("<u2")
 
     def shifts(self, start: int, count: int) -> NDArray[np.uint64]:
         """The shift of each cycle that these weights touch.
@@ -29,6 +31,12 @@ class Pattern:
         """
         first, last = start // self.length, (start + count - 1) // self.length
         return np.frombuffer(self._shifts.digest(8 * (last - first + 1), seek=8 * first), "<u8")
+
+    def correlate(self, weighed: Weighed, sums: Array) -> None:
+        """Add consecutive weights to each position's correlation and energy."""
+        start, evidence, precision = weighed
+        words, shifts = self.words(start, evidence.size), self.shifts(start, evidence.size)
+        kernels.correlate(evidence.ravel(), precision.ravel(), words, shifts, start, sums)
 
 
 class SignEstimator:
@@ -44,14 +52,7 @@ class SignEstimator:
         A residual is in units of the weight's amplitude, so in an untouched copy it is the
         weight's coefficient times its position's sign.
         """
-        count, pattern = evidence.size, self.pattern
-        words, shifts = pattern.words(start, count), pattern.shifts(start, count)
-        kernels.correlate(evidence.ravel(), precision.ravel(), words, shifts, start, self.sums)
-
-    def take_sums(self) -> Values:
-        """The sums so far. The estimator starts again from nothing."""
-        taken, self.sums = self.sums, np.zeros_like(self.sums)
-        return taken
+        self.pattern.correlate((start, evidence, precision), self.sums)
 
     def precision(self) -> Values:
         energies: Values = self.sums[1]

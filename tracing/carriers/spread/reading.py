@@ -1,7 +1,9 @@
 """Recover a row's signs from a suspect that is already in the base's layout."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
@@ -9,15 +11,20 @@ from tracing.alignment import Alignment
 from tracing.carriers.interface import Context, Coverage, Readout, Weighed
 from tracing.carriers.spread import fit_kernels
 from tracing.carriers.spread.banded import BandedSite
-from tracing.carriers.spread.chunks import chunks
+from tracing.carriers.spread.chunks import chunk_jobs, chunks, map_chunks
 from tracing.carriers.spread.directions import BANDS, stored_directions
 from tracing.carriers.spread.floats import widen
 from tracing.carriers.spread.parts import LAST_BAND, PartSums
-from tracing.carriers.spread.pattern import SignEstimator
+from tracing.carriers.spread.pattern import Pattern, SignEstimator
 from tracing.carriers.spread.sites import Floats, Site, inverse
 from tracing.derivation import derive, keystream
 from tracing.progress import track
+from tracing.updates import Directions
 from zkcred.arrays import Array, Model
+from zkcred.threads import Job, in_threads
+
+# What some of a site's weights add to a `SignEstimator`, for each band.
+SiteSums: TypeAlias = tuple[Site, Sequence[Array]]
 
 _SAMPLED_ROWS = 128  # fitting a column on this many adds under 1% to the residual's variance
 
@@ -32,8 +39,8 @@ class Weigher:
         self._base, self._suspect, self._sites = base, suspect, sites
         tallest = max(site.shape[0] for site in sites)
         self._ranks = keystream(derive(key, "spread", "sample"), 4 * tallest).view("<u4")
-        # `_agreeing` counts each weight that was read by how well its row fits the base.
-        self._read, self._agreeing = 0, 0.0
+        # For each chunk: the weights read, and their count by how well each row fits the base.
+        self._counts: list[tuple[int, float]] = []
 
     def found_sites(self) -> Iterable[Site]:
         return track([site for site in self._sites if self._name(site)], "Reading")
@@ -44,12 +51,16 @@ class Weigher:
     def weigh_whole(self, site: Site) -> Floats:
         """Two matrices: every weight's evidence, and then its precision."""
         whole = np.empty((2, *site.shape), np.float32)
-        for _ in self.weigh(site, whole):
-            pass
+        weigh_chunk = self.fit(site, whole)
+        map_chunks(lambda chosen: [weigh_chunk(chunk) for chunk in chosen], site.shape)
         return whole
 
-    def weigh(self, site: Site, whole: Floats | None = None) -> Iterator[Weighed]:
-        """The arguments of `SignEstimator.add`, for a few rows at a time, kept in `whole`."""
+    def weigh(self, site: Site) -> Iterator[Weighed]:
+        """The arguments of `SignEstimator.add`, for a few rows at a time."""
+        yield from map(self.fit(site), chunks(site.shape))
+
+    def fit(self, site: Site, whole: Floats | None = None) -> Callable[[slice], Weighed]:
+        """Fit the site's columns. The result weighs a chunk, in any thread, into `whole`."""
         name = self._name(site)
         reference, matrix = (each[name].reshape(site.shape) for each in (self._base, self._suspect))
         inverse_columns = inverse(site.columns)
@@ -57,19 +68,24 @@ class Weigher:
         columns = fit_kernels.fit_columns(
             widen(reference[sample]), widen(matrix[sample]), site.rows[sample], inverse_columns
         )
-        for chunk in chunks(site.shape):
+
+        def weigh_chunk(chunk: slice) -> Weighed:
             weights, found = widen(reference[chunk]), widen(matrix[chunk])
             out = np.empty((2, *weights.shape), np.float32) if whole is None else whole[:, chunk]
-            read, agreeing = fit_kernels.weigh(
-                weights, found, site.rows[chunk], inverse_columns, columns, out[0], out[1]
+            evidence, precision = out[0], out[1]
+            counts = fit_kernels.weigh(
+                weights, found, site.rows[chunk], inverse_columns, columns, evidence, precision
             )
-            self._read += read
-            self._agreeing += agreeing
-            yield site.start + chunk.start * site.shape[1], out[0], out[1]
+            self._counts.append(counts)
+            return site.start + chunk.start * site.shape[1], evidence, precision
+
+        return weigh_chunk
 
     def coverage(self) -> Coverage:
-        total, fit = sum(site.size for site in self._sites), self._agreeing / max(self._read, 1)
-        return Coverage("weights", self._read, total, fit, self._suspect.notes)
+        read = sum(count for count, _ in self._counts)
+        agreeing = math.fsum(count for _, count in self._counts)  # the same in any order
+        total = sum(site.size for site in self._sites)
+        return Coverage("weights", read, total, agreeing / max(read, 1), self._suspect.notes)
 
 
 def read_into(
@@ -94,13 +110,33 @@ def read_in_parts(
     """Read each site as a part and, where it has `directions`, each of their bands too."""
     weigher = Weigher(context.base, suspect, sites, context.key)
     sums = PartSums(context.key, context.length, sites, BANDS if directions else 1)
-    for site in weigher.found_sites():
-        if tuned := stored_directions(directions, site):
-            sums.add_bands(site, BandedSite(site, tuned, weigher.weigh_whole(site)))
-        else:
-            sums.add(site, LAST_BAND, weigher.weigh(site))
+    for site, bands in in_threads(_reading_jobs(weigher, sums.whole.pattern, directions)):
+        *in_bands, rest = bands
+        for band, band_sums in enumerate(in_bands):
+            sums.add(site, band, band_sums)
+        sums.add(site, LAST_BAND, rest)
     again = partial(_residuals, weigher, directions)
     return sums.readout(weigher.coverage(), sums.whole.precision(), suspect.related, again)
+
+
+def _reading_jobs(weigher: Weigher, pattern: Pattern, directions: Model) -> Iterator[Job[SiteSums]]:
+    def read_bands(site: Site, tuned: Directions) -> SiteSums:
+        return site, BandedSite(site, tuned, weigher.weigh_whole(site)).sums(pattern)
+
+    def read_chunks(
+        site: Site, weigh_chunk: Callable[[slice], Weighed], chosen: Sequence[slice]
+    ) -> SiteSums:
+        sums = np.zeros((2, pattern.length), np.float32)
+        for chunk in chosen:
+            pattern.correlate(weigh_chunk(chunk), sums)
+        return site, [sums]
+
+    for site in weigher.found_sites():
+        if tuned := stored_directions(directions, site):
+            # It fetches tensors, and has threads of its own, so it stays in the calling thread.
+            yield partial(read_bands, site, tuned), 0
+        else:
+            yield from chunk_jobs(partial(read_chunks, site, weigher.fit(site)), site.shape)
 
 
 def _residuals(weigher: Weigher, directions: Model) -> Iterator[Iterable[Weighed]]:

@@ -2,7 +2,6 @@ import math
 import tracemalloc
 
 import ml_dtypes
-import numba
 import numpy as np
 import pytest
 from blake3 import blake3
@@ -114,7 +113,7 @@ def test_editing_a_copy_never_reaches_the_base():
     assert zkcred.digest(subject.base) == zkcred.digest(network())
 
 
-def test_memory_layout_changes_no_byte_of_a_copy():
+def test_memory_layout_changes_no_byte_of_a_copy_or_of_its_reading():
     strided = Subject(changed(network(), np.asfortranarray))
     assert zkcred.digest(strided.copy()) == zkcred.digest(standard().copy())
 
@@ -123,11 +122,13 @@ def test_threads_change_no_byte_of_a_copy(monkeypatch):
     subject = Subject({"w": np.random.default_rng(0).standard_normal((1800, 1500), f32)})
     results = []
     for threads in (1, 3):
-        monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", threads)
+        monkeypatch.setenv("NUMBA_NUM_THREADS", str(threads))
         embedding = subject.embed()
-        results.append((embedding.model["w"], embedding.read_back(embedding.model)))
-    assert np.array_equal(results[0][0], results[1][0])
-    assert np.allclose(results[0][1], results[1][1], atol=1e-4)
+        copy = dict(embedding.model)
+        readout = subject.carrier.read(copy)
+        results.append((copy["w"], embedding.read_back(copy), readout.values, readout.coverage.fit))
+    for alone, shared in zip(*results, strict=True):
+        assert np.array_equal(alone, shared)
 
 
 def test_zeros_stay_zero_and_the_largest_values_stay_finite():

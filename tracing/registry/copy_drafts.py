@@ -1,0 +1,81 @@
+"""A copy on its way to a file: write it, and check that the file holds exactly that copy."""
+
+import threading
+from collections.abc import Mapping
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tracing.formats import Layout, open_stored
+from tracing.formats.checksums import Checksum, checksum
+from tracing.formats.writing import Writer
+from tracing.models import DescribedModel, TensorSpec
+from tracing.progress import ticker
+from zkcred.arrays import Array, Model
+from zkcred.errors import UnsupportedModel, ZkcredError
+from zkcred.model_digest import ModelHasher
+from zkcred.outputs import naming, sync_all
+from zkcred.threads import map_tensors
+
+
+@dataclass
+class CopyDraft:
+    """It touches no log, so any thread may `write` it."""
+
+    recipient: str
+    marked: Model
+    specs: Mapping[str, TensorSpec]
+    layout: Layout | None
+    scratch: Path
+    path: Path  # which it will get, and which errors name
+    _digest: bytes | None = None
+    _cancelled: threading.Event = field(default_factory=threading.Event)
+
+    def write(self, writer: Writer) -> None:
+        made = {}
+        with naming(self.path), ticker(f"Marking for {self.recipient}", len(self.specs)) as tick:
+
+            def fetch(name: str) -> Array:
+                if self._cancelled.is_set():
+                    raise CancelledError
+                array = self.marked[name]
+                made[name] = checksum(array)
+                tick()
+                return array
+
+            writer(DescribedModel(self.specs, fetch), self.layout, self.scratch)
+            with ThreadPoolExecutor(1) as pool:  # check the file while the disk takes it
+                synced = pool.submit(sync_all, self.scratch)
+                digest = self._digest_if_it_holds(made)
+            if digest is not None:
+                synced.result()
+        self._digest = digest
+
+    def cancel(self) -> None:
+        """Make a `write` in another thread end soon."""
+        self._cancelled.set()
+
+    def digest(self) -> bytes:
+        """The written copy's digest. Refuses a file that is not the marked model."""
+        if self._digest is None:
+            raise UnsupportedModel(
+                f"what was written for {self.path} is not the marked model, so the copy was "
+                "withheld; check the disk, and any writer of your own"
+            )
+        return self._digest
+
+    def _digest_if_it_holds(self, made: Mapping[str, Checksum]) -> bytes | None:
+        hasher = ModelHasher()
+
+        def is_as_made(name: str, array: Array) -> bool:
+            hasher.add(name, array)
+            return checksum(array) == made[name]
+
+        try:
+            with open_stored(self.scratch) as written:
+                if not written.keys() == made.keys() == self.marked.keys():
+                    return None
+                same = map_tensors(is_as_made, written)
+        except ZkcredError:
+            return None
+        return hasher.digest() if all(same) else None
