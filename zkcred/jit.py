@@ -19,6 +19,7 @@ from numba import config, njit
 from numba.core import event
 from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -88,11 +89,16 @@ def _cached(declare: Callable[..., Any]) -> Any:
 
 
 class _ForgivingCache(FunctionCache):  # type: ignore[misc]
-    """A cache only saves time, so neither a power cut nor a full disk may stop a kernel."""
+    """A cache only saves time, so neither a power cut nor a full disk may stop a kernel.
+
+    Numba's own `load_overload` first imports all that its compiler needs, and SciPy with it. That
+    is a third of a short command, and compiled code needs only the runtime.
+    """
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
-            return super().load_overload(signature, context)
+            rtsys.initialize(context)
+            return self._load_overload(signature, context)
         except Exception:  # unpickling a damaged file can raise anything
             try:
                 self.flush()

@@ -1,17 +1,12 @@
-"""Proving, verifying, batches, the digest and start-up, each beside its baseline."""
+"""Proving, verifying, batches and the digest, each beside its baseline."""
 
 import multiprocessing
 import os
-import platform
 import statistics
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib import import_module
-from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -20,6 +15,7 @@ from blake3 import blake3
 import zkcred
 from benchmarks.harness import Cell, Experiment, Row, Settings, Table, main, time_calls
 from benchmarks.support import plain_stern
+from zkcred._kernels.simd import VECTOR_BITS
 from zkcred.parameters import PARAMETER_SETS
 
 DIGEST = bytes(32)
@@ -102,35 +98,13 @@ def digests(tensors: int, size: int) -> list[Row]:
     return [{"tensors": tensors, "MB": flat.nbytes / 1e6, **times, "ratio": ratio}]
 
 
-def start_up() -> list[Row]:
-    with tempfile.TemporaryDirectory() as folder:
-        np.savez(Path(folder, "model.npz"), weight=np.ones((64, 64), np.float32))
-        environment = os.environ | {"NUMBA_CACHE_DIR": str(Path(folder, "cache"))}
-        run = partial(subprocess.run, cwd=folder, env=environment, check=True, capture_output=True)
-        commands = {
-            "keygen": "keygen a --force",
-            "prove": "prove --key a.key --model model.npz -o proof --force",
-            "verify": "verify --public a.pub --model model.npz proof",
-        }
-        calls = {
-            name: partial(run, [sys.executable, "-m", "zkcred_cli", *command.split()])
-            for name, command in commands.items()
-        }
-        calls["import numba"] = partial(run, [sys.executable, "-c", "import numba"])
-        first, warm = time_calls(calls, 1, warmups=0), time_calls(calls, 5, warmups=0)
-    return [
-        {"command": name, "first run s": first[name].wall_min, "later s": warm[name].wall_min}
-        for name in calls
-    ]
-
-
 def cells(settings: Settings) -> Mapping[str, Cell]:
     found: dict[str, Cell] = {"schemes": partial(compare, "this processor", True)}
-    if platform.machine() == "x86_64":
+    if VECTOR_BITS == 512:
         found["schemes-avx2"] = on_avx2
     for tensors, size in ((120, 96_000), (150, 800_000), (1000, 4096)):
         found[f"digest-{tensors}x{size}"] = partial(digests, tensors, size)
-    return found | {"batches": batches, "start-up": start_up}
+    return found | {"batches": batches}
 
 
 def having(column: str) -> Callable[[list[Row]], list[Row]]:
@@ -144,7 +118,6 @@ EXPERIMENT = Experiment(
         Table("One thread", having("scheme"), note="Median CPU time."),
         Table("A batch of 500", having("threads"), note="Least wall time."),
         Table("The digest", having("tensors"), note="Least CPU time."),
-        Table("Start-up", having("command"), note="Wall time. A first run compiles its kernels."),
     ],
 )
 

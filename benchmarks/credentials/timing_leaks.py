@@ -80,7 +80,7 @@ def measure(name: str, build: Callable[[], Subject], fix_seed: bool) -> list[Row
 
 
 def cells(settings: Settings) -> Mapping[str, Cell]:
-    # One batch of 16 rounds runs all the same code, and shows a smaller difference.
+    # 16 rounds run all the same code, and show a smaller difference.
     whole, batch = partial(committing, PARAMETERS.rounds), partial(committing, 16)
     return {
         "commit": partial(measure, "commit, 331 rounds", whole, False),

@@ -136,6 +136,12 @@ def test_a_kernel_compiles_again_when_its_callee_or_the_bounds_setting_changes(t
     assert python(ASK, toy, NUMBA_BOUNDSCHECK=None) == ["Compiling", "22"]
 
 
+def test_cached_kernels_run_without_loading_the_compiler():
+    python(PUBLISHED)
+    code = f"{PUBLISHED}import sys; print('numba.np.arraymath' in sys.modules)"
+    assert python(code) == ["True", "False"]
+
+
 @pytest.mark.skipif(not hasattr(os, "getuid"), reason="needs POSIX users")
 def test_with_nowhere_to_write_kernels_cache_only_in_a_private_temporary_folder(toy):
     # A file in a folder's place stops even the superuser, whom permissions would not.

@@ -193,10 +193,8 @@ def _recorded(swaps: Memory, index: Value, pitch: Value) -> list[Value]:
     masks = []
     for start in range(0, BATCHES, SWAPS_PER_STORE):
         for pair in (start, start + 1):
-            low, high = (
-                stored[pair].view(16, 8),
-                stored[pair + 2].view(16, 8),
-            )  # x86 shifts no bytes
+            # As 16-bit words, since x86 cannot shift bytes.
+            low, high = stored[pair].view(16, 8), stored[pair + 2].view(16, 8)
             change = (low >> 4 ^ high) & 0x0F0F
             masks += [low ^ change << 4, high ^ change]
     return [mask.view(LANES, BATCHES) for mask in masks]
