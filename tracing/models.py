@@ -1,13 +1,14 @@
 """What can be said of a model's tensors without reading them: their dtypes and shapes."""
 
 import math
-from collections.abc import Callable, Mapping
-from functools import cache
+from collections.abc import Callable, Generator, Mapping
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from zkcred.arrays import Array, LazyModel, Model
+from zkcred.threads import in_threads
 
 
 class TensorSpec(NamedTuple):
@@ -36,6 +37,13 @@ def describe(model: Model) -> Mapping[str, TensorSpec]:
     if isinstance(model, DescribedModel):
         return model.specs
     return {name: TensorSpec(array.dtype, array.shape) for name, array in model.items()}
+
+
+def made_ahead(
+    make: Callable[[str], Array], specs: Mapping[str, TensorSpec]
+) -> Generator[Array, None, None]:
+    """Each tensor in order, while other threads make the next few."""
+    return in_threads((partial(make, name), spec.nbytes) for name, spec in specs.items())
 
 
 @cache

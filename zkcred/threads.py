@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeAlias, TypeVar
@@ -31,7 +31,7 @@ def threads_per_model() -> int:
     return min(usable_cores(), _MOST_THREADS)
 
 
-def in_threads(jobs: Iterable[Job[Result]]) -> Iterator[Result]:
+def in_threads(jobs: Iterable[Job[Result]]) -> Generator[Result, None, None]:
     """Each job's result. Only the calling thread iterates over `jobs`, so that may read any model.
 
     It keeps only a little ahead of the results, which bounds the memory that jobs hold.

@@ -48,9 +48,11 @@ class Handout:
 
 
 @contextmanager
-def handout(base: Model, parent: Model | None = None) -> Iterator[Handout]:
+def handout(
+    base: Model, parent: Model | None = None, within: Path | None = None
+) -> Iterator[Handout]:
     """Release `base` with default settings, so that a trace scores every recipient's row."""
-    with TemporaryDirectory() as scratch:
+    with TemporaryDirectory(dir=within) as scratch:
         registry = tracing.Registry.create(Path(scratch, "registry"), total_budget="1e-2")
         registry.enroll_many(RECIPIENTS)
         release = registry.release(base, name="v1", capacity=len(RECIPIENTS), parent=parent)

@@ -1,11 +1,15 @@
-"""Issuing and tracing, against a safetensors.torch load and save with the same syncing."""
+"""Issuing and tracing one copy, against a safetensors.torch load and save.
+
+On the disk, the baseline syncs as issuing does. In memory, the files lie in /dev/shm, and it does
+not sync, so that no wait for a disk hides the work.
+"""
 
 import itertools
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 from safetensors.torch import load_file, save_file
 
@@ -16,6 +20,8 @@ from tracing.formats import open_model, write_model
 from zkcred.arrays import Model
 from zkcred.outputs import staged
 
+_MEMORY = Path("/dev/shm")  # noqa: S108
+
 
 def synthetic(count: int, shape: tuple[int, int], dtype: type) -> Model:
     generator = np.random.default_rng(0)
@@ -25,8 +31,22 @@ def synthetic(count: int, shape: tuple[int, int], dtype: type) -> Model:
     }
 
 
-def measure(name: str, build: Callable[[], Model], repeats: int) -> list[Row]:
-    with handout(build()) as out:
+def from_hub(repository: str) -> Model:
+    return open_model(pretrained.download(repository))
+
+
+MODELS: dict[str, Callable[[], Model]] = {
+    "ResNet-50": partial(from_hub, "microsoft/resnet-50"),
+    "DistilBERT": partial(from_hub, "distilbert/distilbert-base-uncased"),
+    "SmolLM2-135M, bf16": partial(from_hub, "HuggingFaceTB/SmolLM2-135M"),
+    "ViT-B/16": partial(from_hub, pretrained.VIT),
+    "one tensor, 8192 x 8192": partial(synthetic, 1, (8192, 8192), np.float32),
+    "4,000 tensors, 32 x 32": partial(synthetic, 4000, (32, 32), np.float32),
+}
+
+
+def measure(name: str, in_memory: bool, repeats: int) -> list[Row]:
+    with handout(MODELS[name](), within=_MEMORY if in_memory else None) as out:
         base, leak = out.scratch / "base.safetensors", out.scratch / "leak.safetensors"
         write_model(out.release.base, None, base)
         out.release.save(RECIPIENTS[0], leak)
@@ -37,7 +57,7 @@ def measure(name: str, build: Callable[[], Model], repeats: int) -> list[Row]:
             return outputs[-1]
 
         def load_and_save() -> None:
-            with staged(output()) as draft:
+            with nullcontext(output()) if in_memory else staged(output()) as draft:
                 save_file(load_file(base), draft)
 
         def trace() -> None:
@@ -54,15 +74,17 @@ def measure(name: str, build: Callable[[], Model], repeats: int) -> list[Row]:
         calls = {
             "baseline": load_and_save,
             "issue": lambda: out.release.save(RECIPIENTS[1], output()),
+            "issue as arrays": lambda: out.release.issue(RECIPIENTS[1]),
             "trace": trace,
             "tidy": tidy,
         }
         timings = time_calls(calls, repeats)
         baseline = timings["baseline"]
-        row: Row = {"model": name, "MB": round(base.stat().st_size / 1e6)}
+        row: Row = {"model": name, "files": "in memory" if in_memory else "on the disk"}
+        row["MB"] = round(base.stat().st_size / 1e6)
         row["load and save, ms"] = 1e3 * baseline.wall_median
         row["load and save, CPU ms"] = 1e3 * baseline.cpu_min
-        for step in ("issue", "trace"):
+        for step in ("issue", "issue as arrays", "trace"):
             row[f"{step}, ms"] = 1e3 * timings[step].wall_median
             row[f"{step}, ratio"] = timings[step].wall_median / baseline.wall_median
             row[f"{step}, CPU ms"] = 1e3 * timings[step].cpu_min
@@ -70,15 +92,11 @@ def measure(name: str, build: Callable[[], Model], repeats: int) -> list[Row]:
 
 
 def cells(settings: Settings) -> Mapping[str, Cell]:
-    models: dict[str, Callable[[], Model]] = {
-        "ResNet-18": partial(pretrained.weights, pretrained.RESNET18),
-        "GPT-2": partial(pretrained.weights, pretrained.GPT2),
-        "bfloat16, 24 x 2048 x 4096": partial(synthetic, 24, (2048, 4096), ml_dtypes.bfloat16),
-        "one tensor, 8192 x 8192": partial(synthetic, 1, (8192, 8192), np.float32),
-        "4,000 tensors, 32 x 32": partial(synthetic, 4000, (32, 32), np.float32),
-    }
+    places = {"disk": False} | ({"memory": True} if _MEMORY.is_dir() else {})
     return {
-        name: partial(measure, name, build, settings.pick(11, 31)) for name, build in models.items()
+        f"{name}, {place}": partial(measure, name, in_memory, settings.pick(7, 31))
+        for place, in_memory in places.items()
+        for name in MODELS
     }
 
 

@@ -1,15 +1,17 @@
 """A copy on its way to a file: write it, and check that the file holds exactly that copy."""
 
 import threading
+from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tracing.formats import Layout, open_stored
 from tracing.formats.checksums import Checksum, checksum
 from tracing.formats.writing import Writer
-from tracing.models import DescribedModel, TensorSpec
+from tracing.models import DescribedModel, TensorSpec, made_ahead
 from tracing.progress import ticker
 from zkcred.arrays import Array, Model
 from zkcred.errors import UnsupportedModel, ZkcredError
@@ -32,18 +34,8 @@ class CopyDraft:
     _cancelled: threading.Event = field(default_factory=threading.Event)
 
     def write(self, writer: Writer) -> None:
-        made = {}
-        with naming(self.path), ticker(f"Marking for {self.recipient}", len(self.specs)) as tick:
-
-            def fetch(name: str) -> Array:
-                if self._cancelled.is_set():
-                    raise CancelledError
-                array = self.marked[name]
-                made[name] = checksum(array)
-                tick()
-                return array
-
-            writer(DescribedModel(self.specs, fetch), self.layout, self.scratch)
+        with naming(self.path):
+            made = self._stream_to(writer)
             with ThreadPoolExecutor(1) as pool:  # check the file while the disk takes it
                 synced = pool.submit(sync_all, self.scratch)
                 digest = self._digest_if_it_holds(made)
@@ -63,6 +55,32 @@ class CopyDraft:
                 "withheld; check the disk, and any writer of your own"
             )
         return self._digest
+
+    def _stream_to(self, writer: Writer) -> dict[str, Checksum]:
+        """Give `writer` the marked model, and return the checksum of each tensor that was made."""
+        made, expected = {}, deque(self.specs)
+
+        def make(name: str) -> Array:
+            array = self.marked[name]
+            made[name] = checksum(array)
+            return array
+
+        with (
+            ticker(f"Marking for {self.recipient}", len(self.specs)) as tick,
+            closing(made_ahead(make, self.specs)) as ahead,
+        ):
+
+            def fetch(name: str) -> Array:
+                if self._cancelled.is_set():
+                    raise CancelledError
+                tick()
+                if not expected or name != expected[0]:  # a writer may take any order
+                    return make(name)
+                expected.popleft()
+                return next(ahead)
+
+            writer(DescribedModel(self.specs, fetch), self.layout, self.scratch)
+        return made
 
     def _digest_if_it_holds(self, made: Mapping[str, Checksum]) -> bytes | None:
         hasher = ModelHasher()

@@ -14,7 +14,7 @@ from tracing.carriers.interface import Embedder, Embedding, Values
 from tracing.codes import Code
 from tracing.formats import DEFAULT_LIMITS, Layout, Limits, layout_for, write_model
 from tracing.formats.writing import Writer
-from tracing.models import describe
+from tracing.models import describe, made_ahead
 from tracing.progress import track
 from tracing.records.keyed_release import KeyedRelease
 from tracing.records.suspects import shown_name
@@ -70,8 +70,9 @@ class Release(KeyedRelease):
         """
         recipient = self.admit(name)
         marked, embeddings = self.mark(recipient.slot, embedders)
-        names = track(marked, f"Marking for {recipient.name}")
-        copy = {key: np.require(marked[key], None, ("C", "W")) for key in names}
+        specs = describe(self.base)
+        arrays = made_ahead(lambda key: np.require(marked[key], None, ("C", "W")), specs)
+        copy = dict(zip(track(specs, f"Marking for {recipient.name}"), arrays, strict=True))
         self._read_back(recipient, embeddings, copy)
         self.record_copy(recipient, digest(copy))
         return copy
