@@ -20,7 +20,7 @@ from tracing.formats import open_model, write_model
 from zkcred.arrays import Model
 from zkcred.outputs import staged
 
-_MEMORY = Path("/dev/shm")  # noqa: S108
+_MEMORY = Path("/dev/shm")
 
 
 def synthetic(count: int, shape: tuple[int, int], dtype: type) -> Model:
