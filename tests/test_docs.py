@@ -71,6 +71,21 @@ def test_every_relative_link_resolves():
     ]
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", text(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_to_a_section_resolves():
+    links = [
+        (page.parent / (target or page.name), section)
+        for page in ALL_PAGES
+        for target, section in re.findall(r"\]\(([\w./-]*)#([^)]+)\)", text(page))
+    ]
+    assert links
+    assert not [(page.name, section) for page, section in links if section not in anchors(page)]
+
+
 def words_in_backticks():
     for page in ALL_PAGES:
         for quoted in re.findall(r"`([^`\n]+)`", text(page)):
