@@ -1,6 +1,7 @@
 """Share work that releases the interpreter's lock among the cores, keeping its results in order."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,13 +19,25 @@ _SMALLEST_SHARED = 1 << 18  # bytes; below this, handing a job over costs more t
 _MOST_BYTES_AHEAD = 1 << 25
 _MOST_JOBS_AHEAD = 32
 
+_share = threading.local()  # `cores`, in a thread that `sharing_pool` started
+
 
 def usable_cores() -> int:
-    """The cores that this process may run on, or NUMBA_NUM_THREADS if that is set."""
+    """This thread's share of the cores that the process may run on, or of NUMBA_NUM_THREADS."""
+    if hasattr(_share, "cores"):
+        return int(_share.cores)
     limit = os.environ.get("NUMBA_NUM_THREADS", "")
     if limit.isdecimal():
         return max(1, int(limit))
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def sharing_pool(threads: int, cores_each: int = 1) -> ThreadPoolExecutor:
+    """A pool whose jobs start no more threads than `cores_each` can run. Close it after use.
+
+    A pool that lived on would not survive a fork.
+    """
+    return ThreadPoolExecutor(threads, initializer=partial(setattr, _share, "cores", cores_each))
 
 
 def threads_per_model() -> int:
@@ -39,9 +52,10 @@ def in_threads(jobs: Iterable[Job[Result]]) -> Generator[Result, None, None]:
     threads = threads_per_model()
     ahead: deque[Job[Result]] = deque()
     bytes_ahead = 0
-    with ThreadPoolExecutor(threads) as pool:  # a pool that lived on would not survive a fork
+    with sharing_pool(threads) as pool:
         for run, nbytes in jobs:
-            shared = threads > 1 and nbytes >= _SMALLEST_SHARED
+            # A huge job stays here too, where it has every core for its own parts.
+            shared = threads > 1 and _SMALLEST_SHARED <= nbytes <= _MOST_BYTES_AHEAD
             ahead.append((pool.submit(run).result if shared else run, nbytes))
             bytes_ahead += nbytes
             del run  # before the next job's tensors are read

@@ -21,7 +21,7 @@ from zkcred.errors import MalformedInput, ZkcredError
 from zkcred.model_digest import digest
 from zkcred.outputs import require_free
 from zkcred.scratch import remove_leftovers
-from zkcred.threads import usable_cores
+from zkcred.threads import sharing_pool, usable_cores
 
 if TYPE_CHECKING:
     from tracing.carriers.spread.carrier import SpreadCarrier
@@ -98,7 +98,7 @@ def _save_side_by_side(
     largest = max(spec.nbytes for spec in describe(release.base).values())
     width = max(1, min(usable_cores(), _MOST_HELD // (_TENSORS_HELD * largest)))
     under_way: deque[ExitStack] = deque()
-    with ThreadPoolExecutor(width) as pool, ExitStack() as unfinished:
+    with sharing_pool(width, usable_cores() // width) as pool, ExitStack() as unfinished:
 
         def begin(name: str, path: Path) -> ExitStack:
             steps = unfinished.enter_context(ExitStack())

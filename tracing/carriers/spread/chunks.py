@@ -5,8 +5,10 @@ from functools import partial
 
 from zkcred.threads import Job, Result, in_threads
 
-_CHUNK = 1 << 16  # weights handled at a time, so that the scratch arrays stay in the L2 cache
-_CHUNKS_PER_JOB = 16
+# Weights handled at a time. With more, the scratch arrays would leave the caches. With fewer,
+# threads would wait for the interpreter's lock between kernels.
+_CHUNK = 1 << 18
+_CHUNKS_PER_JOB = 4
 
 
 def chunks(shape: tuple[int, int]) -> list[slice]:

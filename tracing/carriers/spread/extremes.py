@@ -4,9 +4,11 @@ A weight's marked value depends on one bit of the row. So every copy holds, weig
 value of one extreme or of the other, and choosing is many times cheaper than marking.
 """
 
+import math
 import os
 import shutil
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,6 +38,7 @@ from zkcred.threads import in_threads
 
 _FEWEST_COPIES = 4
 _ALIGNMENT = 64
+_TRUSTED_FOR = 60.0  # seconds; a disk may decay, so they are checked as often as a stored base is
 
 
 def is_worth_storing(carrier: SpreadCarrier, copies: int, folder: Path) -> bool:
@@ -85,6 +88,7 @@ class ExtremeCopies:
             file.write(bytes(-tensor.nbytes % _ALIGNMENT))
         file.flush()
         self._file = MappedFile(folder, file)
+        self._trusted_until: dict[int, float] = {}  # by offset
         self._read_zeros, self._read_ones = (copy.read_back(copy.model) for copy in copies)
 
     def embed(self, base: Model, row: Row) -> Embedding:
@@ -113,9 +117,12 @@ class ExtremeCopies:
 
     def _stored(self, offset: int, made: Checksum, spec: TensorSpec) -> Array:
         tensor = self._file.array(offset, spec)
+        if time.monotonic() < self._trusted_until.get(offset, -math.inf):
+            return tensor
         if checksum(tensor) != made:
             raise MalformedInput(
                 f"a temporary file in {self._file.path} has changed, so the copy was withheld; "
                 "check the disk, and issue again"
             )
+        self._trusted_until[offset] = time.monotonic() + _TRUSTED_FOR
         return tensor
