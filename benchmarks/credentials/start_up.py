@@ -2,36 +2,27 @@
 
 import json
 import os
-import subprocess
-import sys
-import time
 from collections.abc import Mapping
-from pathlib import Path
+from contextlib import chdir
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import numpy as np
 
 from benchmarks.harness import Cell, Experiment, Row, Settings, Table, main
+from benchmarks.support.processes import watched_python
 
 LATER_RUNS = 5
 
 
-def session(folder: Path, cache: Path) -> dict[str, float]:
-    """Wall seconds of each command, from making a registry to opening a sealed copy."""
-    weights = np.random.default_rng(0).standard_normal((4, 512, 512), np.float32)
-    np.savez(folder / "model.npz", *weights)
-    environment = os.environ | {
-        "NUMBA_CACHE_DIR": str(cache),
-        "ZKCRED_STATE_DIR": str(folder / "state"),
-    }
+def run_commands() -> dict[str, float]:
+    """CPU seconds of each, from making a registry in this folder to opening a sealed copy."""
+    np.savez("model.npz", *np.random.default_rng(0).standard_normal((4, 512, 512), np.float32))
     seconds: dict[str, float] = {}
 
     def zkcred(line: str, name: str = "") -> str:
-        command, start = [sys.executable, "-m", "zkcred_cli", *line.split()], time.perf_counter()
-        output = subprocess.check_output(
-            command, cwd=folder, env=environment, stderr=subprocess.DEVNULL, text=True
-        )
-        seconds[name or line.split()[0]] = time.perf_counter() - start
+        cost, output = watched_python("-m", "zkcred_cli", *line.split())
+        seconds[name or line.split()[0]] = cost["CPU s"]
         return output
 
     zkcred("--help")
@@ -55,10 +46,13 @@ def session(folder: Path, cache: Path) -> dict[str, float]:
 
 def measure() -> list[Row]:
     runs = []
-    with TemporaryDirectory() as cache:
+    with (
+        TemporaryDirectory() as scratch,
+        patch.dict(os.environ, NUMBA_CACHE_DIR=scratch, ZKCRED_STATE_DIR=scratch),
+    ):
         for _ in range(1 + LATER_RUNS):
-            with TemporaryDirectory() as folder:
-                runs.append(session(Path(folder), Path(cache)))
+            with TemporaryDirectory() as folder, chdir(folder):
+                runs.append(run_commands())
     first, *later = runs
     return [
         {"command": name, "first run s": first[name], "later s": min(run[name] for run in later)}
@@ -73,7 +67,7 @@ def cells(settings: Settings) -> Mapping[str, Cell]:
 EXPERIMENT = Experiment(
     "Start-up",
     cells,
-    [Table(note="Wall time. A first run compiles the kernels that no command above it needed.")],
+    [Table(note="CPU time. A first run compiles the kernels that no command above it needed.")],
 )
 
 if __name__ == "__main__":
