@@ -20,7 +20,7 @@ lint: $(VENV)/.installed
 lock:
 	$(PYTHON) -m venv --clear build/lock
 	build/lock/bin/pip install --quiet --upgrade pip
-	build/lock/bin/pip install --quiet --group dev ".[torch,onnx,gguf,flower,nvflare]"
+	build/lock/bin/pip install --quiet --group dev ".[torch,onnx,gguf,llm,flower,nvflare]"
 	build/lock/bin/pip freeze --exclude zkcred | grep -Ev '^(nvidia-|cuda-|triton)' | sed 's/+cpu$$//' > requirements-dev.txt
 
 $(VENV)/.installed: pyproject.toml requirements-dev.txt

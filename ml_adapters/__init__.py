@@ -9,6 +9,6 @@ import tracing
 def __getattr__(name: str) -> Any:
     if name in ("open_model", "write_model"):
         return getattr(tracing, name)
-    if name in ("blackbox", "flower", "gnss", "nvflare", "pytorch"):
+    if name in ("blackbox", "flower", "gnss", "llm", "nvflare", "pytorch"):
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 import msgspec
 
+import ml_adapters
 import tracing
 import zkcred
 from tracing.formats import Limits
@@ -68,7 +69,7 @@ def evidence(folder: Path, case: str, output: Path, public: bool, force: bool, y
 @click.option(
     "--suspect",
     type=PATH,
-    help="The model that was traced or, for a case on probes, the file of answers.",
+    help="The model that was traced or, for a case on answers, their file or transcript.",
 )
 @click.option(
     "--head",
@@ -108,10 +109,12 @@ def judge(
         raise click.UsageError("Give --head HEX or, for public evidence, --recipient PUB.")
     if zkcred.seals.is_public_evidence(file):
         raise click.UsageError("This is public evidence; give --recipient PUB, and no --head.")
-    from tracing.judgement.replay import answers_needed
+    from tracing.judgement.replay import answers_needed, rests_on_transcript
 
     with shown():
-        if suspect is None:
+        if rests_on_transcript(file, head=head, limits=limits):
+            ruling = ml_adapters.llm.judge(file, head=head, transcript=suspect, limits=limits)
+        elif suspect is None:
             ruling = tracing.judge(file, head=head, limits=limits)
         elif count := answers_needed(file, head=head, limits=limits):
             from tracing.formats.answers import read_answers

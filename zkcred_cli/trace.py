@@ -16,6 +16,7 @@ from tracing.progress import shown
 from tracing.records.finding import Reading
 from zkcred.errors import MalformedInput
 from zkcred.outputs import require_free, staged, write_bytes
+from zkcred_cli.endpoints import Served, endpoint_options
 from zkcred_cli.options import (
     PATH,
     force_option,
@@ -33,6 +34,7 @@ from zkcred_cli.options import (
 @click.argument("suspect", required=False, type=PATH)
 @click.option("--probes", "asked", type=PATH, help="The file that `zkcred probes` wrote.")
 @click.option("--answers", type=PATH, help="The suspect's probabilities or labels: CSV or .npy.")
+@endpoint_options
 @click.option(
     "--budget",
     metavar="P",
@@ -48,6 +50,7 @@ def trace(
     suspect: Path | None,
     asked: Path | None,
     answers: Path | None,
+    served: Served | None,
     budget: str | None,
     parent: Path | None,
     as_json: bool,
@@ -55,16 +58,25 @@ def trace(
     force: bool,
     limits: Limits,
 ) -> None:
-    """Find whose copies SUSPECT, or a model that answered probes, derives from."""
-    if (asked is None) != (answers is None) or not (suspect or asked):
-        raise click.UsageError("Give a SUSPECT, or both --probes and --answers.")
+    """Find whose copies SUSPECT, or a model behind an API, derives from.
+
+    With --endpoint, the API's key comes from the variable ZKCRED_API_KEY.
+    """
+    if served and (suspect or asked or answers or parent):
+        raise click.UsageError("An API is traced alone, with no SUSPECT, probes or parent.")
+    if (asked is None) != (answers is None) or not (suspect or asked or served):
+        raise click.UsageError(
+            "Give a SUSPECT, or both --probes and --answers, or --endpoint, or --transcript."
+        )
     registry, level = Registry.open(folder), None if budget is None else parse_budget(budget)
     if report:
         registry.require_outside(report)
         require_free(report, overwrite=force)
     with shown(), open_parent(parent, limits) as public:
         observed = [_read_answers(asked, answers)] if asked and answers else []
-        if suspect is None:
+        if served:
+            finding = served(registry, level)
+        elif suspect is None:
             finding = registry.trace(answers=observed, budget=level, parent=public)
         else:
             with open_suspect(suspect, limits) as weights:

@@ -38,12 +38,18 @@ def to_int8(source: Path, path: Path) -> Path:
 
 def to_gguf(state: Model, path: Path, architecture: str, kind: str, heads: int = 0) -> Path:
     """Write a "gpt2" or a "llama" with llama.cpp's names and layout; a llama needs its `heads`."""
-    code = gguf.MODEL_ARCH[architecture.upper()]
-    names = gguf.get_tensor_name_map(code, n_blocks=len(state))
     writer = gguf.GGUFWriter(path, architecture)
     norms = [name for name in state if name.endswith(("ln_1.weight", "input_layernorm.weight"))]
     width = len(state[norms[0]])
     llama_cpp.describe_network(writer, len(norms), width, heads or max(1, width // 64))
+    return write_gguf(writer, state, architecture, kind, heads, path)
+
+
+def write_gguf(
+    writer: gguf.GGUFWriter, state: Model, architecture: str, kind: str, heads: int, path: Path
+) -> Path:
+    """Add the tensors to a `writer` of `path` that has its settings, and close it."""
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], n_blocks=len(state))
     for name, tensor in state.items():
         if name.endswith(".attn.bias"):
             continue  # GPT-2's causal mask

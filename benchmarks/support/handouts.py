@@ -1,7 +1,7 @@
 """A throwaway registry in which 1,000 recipients hold a copy of one model."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,32 +30,40 @@ class Handout:
 
     def trace(self, suspect: Model, members: Sequence[str], parent: Model | None = None) -> Row:
         """Trace a leak by `members`, and count who was named."""
-        try:
-            finding = self.registry.trace(dict(suspect), parent=parent)
-        except UnsupportedModel:
-            return {"verdict": "error: no carrier matches"}
-        guilty = [e.score for e in finding.accused if e.name in members and e.tail == "positive"]
-        named = (*finding.accused, *finding.leads)
-        return {
-            "verdict": str(finding.verdict),
-            "colluders": len(members),
-            "named": len(guilty),
-            "innocents named": sum(entry.name not in members for entry in named),
-            "weakest named score": min(guilty, default=None),
-            "readers": sorted({entry.reader for entry in finding.accused}),
-            "fit": finding.readings[0].coverage.fit,
-        }
+        return outcome(lambda: self.registry.trace(dict(suspect), parent=parent), members)
+
+
+def outcome(trace: Callable[[], tracing.Finding], members: Sequence[str]) -> Row:
+    try:
+        finding = trace()
+    except UnsupportedModel as error:
+        return {"verdict": f"error: {str(error).partition(', so')[0]}"}
+    guilty = [e.score for e in finding.accused if e.name in members and e.tail == "positive"]
+    named, coverage = (*finding.accused, *finding.leads), finding.readings[0].coverage
+    return {
+        "verdict": str(finding.verdict),
+        "colluders": len(members),
+        "named": len(guilty),
+        "innocents named": sum(entry.name not in members for entry in named),
+        "weakest named score": min(guilty, default=None),
+        "readers": sorted({entry.reader for entry in finding.accused}),
+        "fit": coverage.fit,
+        "read": coverage.read,
+        "undone": list(coverage.notes),
+    }
 
 
 @contextmanager
 def handout(
-    base: Model, parent: Model | None = None, within: Path | None = None
+    base: Model, parent: Model | None = None, within: Path | None = None, strength: float = 1
 ) -> Iterator[Handout]:
     """Release `base` with default settings, so that a trace scores every recipient's row."""
     with TemporaryDirectory(dir=within) as scratch:
         registry = tracing.Registry.create(Path(scratch, "registry"), total_budget="1e-2")
         registry.enroll_many(RECIPIENTS)
-        release = registry.release(base, name="v1", capacity=len(RECIPIENTS), parent=parent)
+        release = registry.release(
+            base, name="v1", capacity=len(RECIPIENTS), parent=parent, strength=strength
+        )
         # Issuing would log the same records, after marking gigabytes that nobody looks at.
         with registry._store.writing() as log:
             for name in RECIPIENTS:
@@ -76,4 +84,5 @@ def summarised(rows: list[Row], *by: str) -> Iterator[Row]:
             "by the sum": sum(each.get("readers") == ["sum"] for each in trials),
             "innocents named": sum(each.get("innocents named", 0) for each in trials),
             "weakest score": min(scores, default=None),
+            "most read": max(each.get("read", 0) for each in trials),
         }

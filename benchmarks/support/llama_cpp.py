@@ -14,12 +14,17 @@ _BLOCK = 256  # a row of a K-quant is a multiple of this
 _LLAMA_MATRICES = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
 
 
+def program(name: str) -> str:
+    found = shutil.which(name)
+    if found is None:
+        raise MalformedInput(f"{name} is not on the PATH; install llama.cpp")
+    return found
+
+
 def quantise(source: Path, path: Path, kind: str = "Q4_K_M") -> Path:
     """Write the GGUF file `source` again as `kind`. It needs the settings of `describe_network`."""
-    program = shutil.which("llama-quantize")
-    if program is None:
-        raise MalformedInput("llama-quantize is not on the PATH; install llama.cpp")
-    done = subprocess.run([program, source, path, kind, "1"], capture_output=True, check=False)
+    command = [program("llama-quantize"), source, path, kind, "1"]
+    done = subprocess.run(command, capture_output=True, check=False)
     if done.returncode:
         raise RuntimeError(f"llama-quantize failed: {done.stderr[-500:]!r}")
     return path

@@ -151,6 +151,17 @@ def workbench(
     if not isinstance(module, nn.Module):
         raise MalformedInput(f"expected a torch.nn.Module, not a {type(module).__name__}")
     place = choose_device(module, device)
+    with isolated(place, seed):
+        dtypes = {name: tensor.dtype for name, tensor in _tensors(module).items()}
+        bench = Workbench(placed(_copy_of(module), place), place, dtypes)
+        if weights is not None:
+            bench.load(weights)
+        yield bench
+
+
+@contextmanager
+def isolated(place: torch.device, seed: int = 0) -> Iterator[None]:
+    """Gradients on, autocast off, progress bars shown, and a random state of the block's own."""
     accelerators = [] if place.type == "cpu" else [place]
     with (
         torch.random.fork_rng(accelerators, device_type=place.type if accelerators else "cuda"),
@@ -163,11 +174,7 @@ def workbench(
         if accelerators:
             state = torch.Generator(place).manual_seed(seed).get_state()
             torch.get_device_module(place).set_rng_state(state, place)
-        dtypes = {name: tensor.dtype for name, tensor in _tensors(module).items()}
-        bench = Workbench(placed(_copy_of(module), place), place, dtypes)
-        if weights is not None:
-            bench.load(weights)
-        yield bench
+        yield
 
 
 def placed(module: nn.Module, device: torch.device) -> nn.Module:

@@ -143,7 +143,7 @@ def test_a_judge_replays_cases_on_answers_and_on_an_onnx_file(tmp_path, monkeypa
         run(f"evidence registry {case} -o {suspect}.evidence")
         ruling = run(f"judge {suspect}.evidence --suspect {suspect} --head {head} --json")
         assert [entry["name"] for entry in ruling["accused"]] == ["bob"]
-        assert any("not run again" in gap for gap in ruling["not_checked"])
+        assert any("not asked again" in gap for gap in ruling["not_checked"])
     assert "not the ones" in run(f"judge bob.csv.evidence --suspect base.csv --head {head}", 1)
 
 

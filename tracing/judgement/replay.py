@@ -43,7 +43,7 @@ from tracing.records.finding import (
 )
 from tracing.records.readouts import CarrierReadout, shares
 from tracing.records.receipts import parse_head
-from tracing.records.suspects import answers_model, suspect_model
+from tracing.records.suspects import OutputPass, answers_model, suspect_model
 from zkcred.arrays import Model, ModelLike, as_model
 from zkcred.errors import InvalidEvidence, MalformedInput
 from zkcred.outputs import PathLike
@@ -90,6 +90,7 @@ def judge(
     head: str,
     answers: ArrayLike | None = None,
     parent: ModelLike | None = None,
+    rerun: OutputPass | None = None,
     limits: Limits = DEFAULT_LIMITS,
 ) -> Judgement:
     """Confirm the finding in the evidence at `path`, or raise `zkcred.InvalidEvidence`.
@@ -98,11 +99,13 @@ def judge(
     that the registry has since logged against the finding.
     A case on weights needs the `suspect`. A case on answers to probes holds them, and `answers`
     are compared with those. Evidence holds any parent too, and `parent` is compared with that.
+    A case on a transcript needs `rerun`, which the adapter that made the case supplies.
     """
     witnessed = parse_head(head)
     with open_evidence(Path(path), limits) as evidence:
         case = _Case(evidence, witnessed)
         weights = None if suspect is None else suspect_model(suspect)
+        case.require_rerun(rerun)
         case.match(weights, answers, None if parent is None else as_model(parent))
         try:
             return case.confirm(weights)
@@ -120,6 +123,11 @@ def answers_needed(path: PathLike, *, head: str, limits: Limits = DEFAULT_LIMITS
     return next((each.count for each in probed if each.digest in asked), None)
 
 
+def rests_on_transcript(path: PathLike, *, head: str, limits: Limits = DEFAULT_LIMITS) -> bool:
+    with open_evidence(Path(path), limits) as evidence:
+        return _Case(evidence, parse_head(head)).on_transcript
+
+
 def _finding(evidence: Evidence) -> Finding:
     try:
         return msgspec.json.decode(evidence.dossier.finding, type=Finding)
@@ -134,6 +142,7 @@ class _Case:
         self.gaps: list[str] = []
         self.cautions: list[str] = []
         self.public_parent: Model | None = None
+        self.rerun: OutputPass | None = None
         self.charge = log.charge(self.finding.case)
         self.moment = log.index(self.charge)
         dossier, finding = evidence.dossier, self.finding
@@ -152,6 +161,18 @@ class _Case:
             finding.suspect is None or finding.suspect.digest in [self.charge.suspect, *charged],
             "the finding describes a suspect that is not the model of the case",
         )
+
+    @property
+    def on_transcript(self) -> bool:
+        return any(seen.is_transcript for seen in self.charge.observations)
+
+    def require_rerun(self, rerun: OutputPass | None) -> None:
+        self.rerun = rerun
+        if self.on_transcript and rerun is None:
+            raise MalformedInput(
+                "this case is about a suspect's outputs, on which the base must be run again; "
+                "use `zkcred judge`, ml_adapters.llm.judge or ml_adapters.pytorch.judge_outputs"
+            )
 
     def match(self, suspect: Model | None, answers: ArrayLike | None, parent: Model | None) -> None:
         self.public_parent = parent
@@ -192,7 +213,7 @@ class _Case:
         ]
         leads: tuple[Lead, ...] = ()
         if not accused:
-            leads, gaps = replay_leads(Rereader(self.evidence, log, self.charge, suspect), finding)
+            leads, gaps = replay_leads(self._reader(suspect), finding)
             self.gaps += gaps
         return Judgement(
             case=finding.case,
@@ -208,6 +229,9 @@ class _Case:
             cautions=tuple(dict.fromkeys(self.cautions)),
             leads=leads,
         )
+
+    def _reader(self, suspect: Model | None) -> Rereader:
+        return Rereader(self.evidence, self.log, self.charge, suspect, self.rerun)
 
     def _check_shares(self) -> None:
         readers = []
@@ -236,7 +260,7 @@ class _Case:
         )
         for entry in entries:
             self._check_log_on(entry.name, opened)
-        reader = Rereader(self.evidence, self.log, self.charge, suspect)
+        reader = self._reader(suspect)
         if terms.certifies_rounds:
             share = Fraction(reading.share)
             bounds = [self._certify_round(entry, opened, reader, share) for entry in entries]
@@ -350,7 +374,7 @@ class _Case:
         yield from self.gaps
         yield "Investigations left out of the log, and releases left out of this case."
         if self.charge.observations:
-            yield "That the suspect gave the recorded answers: the probes were not run again."
+            yield "That the suspect gave the recorded answers: it was not asked again."
         if self.finding.accused and self.finding.leads:
             yield "The finding's leads, which have no certificate."
         yield "That each enrolled name and public key is the person's whom it names."

@@ -18,6 +18,7 @@ from tracing.records.evidence import Evidence, OpenedRun
 from tracing.records.finding import Accused, Lead, Reading
 from tracing.records.keyed_release import KeyedRelease
 from tracing.records.readouts import CarrierReadout, read_weights, reader_share
+from tracing.records.suspects import OutputPass
 from zkcred.arrays import Model
 from zkcred.errors import InvalidEvidence
 
@@ -33,6 +34,7 @@ class Rereader:
     log: WitnessedLog
     charge: records.Charged
     suspect: Model | None
+    rerun: OutputPass | None = None
 
     @property
     def moment(self) -> int:
@@ -76,10 +78,13 @@ class Rereader:
 
     def _read_answers(self, release: KeyedRelease, reading: Reading) -> Readout:
         carrier = release.carrier(reading.carrier)
+        seen = [each for each in self.charge.observations if each.probes == reading.probes]
+        if seen and seen[0].is_transcript and self.rerun:
+            require(reading.carrier == "spread", "a transcript shows only the spread carrier")
+            return self.rerun(carrier, self.evidence.model(seen[0].answers), reading.coverage.notes)
         asked = reading.source
         probed = self.log.all(records.Probed, self.moment)
         probed = [each for each in probed if (each.release, each.carrier, each.digest) == asked]
-        seen = [each for each in self.charge.observations if each.probes == reading.probes]
         if not (probed and seen and isinstance(carrier, ProbedCarrier)):
             raise InvalidEvidence("the answers are not to probes that were logged before the case")
         answers = self.evidence.model(seen[0].answers).get("answers", np.empty(0))

@@ -209,6 +209,11 @@ class Observation(msgspec.Struct, frozen=True):
     probes: str
     answers: str
 
+    @property
+    def is_transcript(self) -> bool:
+        """Whether one stored model holds both, for inputs that the registry did not hand out."""
+        return self.probes == self.answers
+
 
 class Charged(_Record, frozen=True, tag="charged"):
     """One investigation. The finding is hidden, since evidence of another case shows this log."""

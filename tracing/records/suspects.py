@@ -1,14 +1,16 @@
-"""What an investigation looks at: a suspect's weights, its answers to probes, or both."""
+"""What an investigation looks at: a suspect's weights, its answers to probes, or a transcript."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tracing.carriers.interface import Carrier, Readout
 from tracing.formats.contents import encodable
 from tracing.formats.folder_files import walk
 from tracing.models import describe
@@ -25,6 +27,22 @@ class Answers:
     probes: ArrayLike = field(repr=False)
     answers: ArrayLike = field(repr=False)
     path: Path | None = None  # of the file that the answers came from, for the report
+
+
+# Runs the base on a stored transcript, and gives the carrier's readout. It takes an ML framework,
+# so an adapter supplies it. The last argument is a reading's notes, which fix what the pass chose.
+OutputPass: TypeAlias = Callable[[Carrier, Model, tuple[str, ...] | None], Readout]
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """Any inputs and a suspect's outputs for them, from which `read` gets the default mark."""
+
+    release: str
+    stored: Model = field(repr=False)  # all that `read` needs, besides the release
+    read: OutputPass
+    likely_cause: str  # if the outputs do not fit the base
+    path: Path | None = None
 
 
 def identify(model: Model, path: Path | None) -> SuspectFile:

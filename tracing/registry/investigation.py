@@ -12,14 +12,14 @@ from tracing.certificates.screening import bias_chance
 from tracing.formats import ModelFile
 from tracing.formats.packed import unread_packing
 from tracing.models import describe
-from tracing.records.finding import NOT_ALL_READ, Finding
+from tracing.records.finding import NOT_ALL_READ, Finding, SuspectFile
 from tracing.records.readouts import CarrierReadout
-from tracing.records.suspects import Answers, answers_model, identify
+from tracing.records.suspects import Answers, Transcript, answers_model, identify
 from tracing.registry.cases import shown_finding
 from tracing.registry.decision import NewCase
 from tracing.registry.log import Log
 from tracing.registry.parents import keep_study, known_parent
-from tracing.registry.reading import read_suspect
+from tracing.registry.reading import read_suspect, read_transcript
 from tracing.registry.refusals import screen
 from tracing.registry.release import Release
 from tracing.registry.store import Store
@@ -53,7 +53,42 @@ def investigate(
         identity = identify(answers_model(answers[0].answers), answers[0].path)
     else:
         identity = identify(suspect, path)
-    weights = None if suspect is None else identity.digest
+    shown = _open_case(store, releases, readouts, identity, budget, weighed=suspect is not None)
+    if suspect is not None and (unread := _unread_weights(suspect)):
+        cautions = (*shown.cautions, f"{NOT_ALL_READ}: {unread}.")
+        return msgspec.structs.replace(shown, cautions=cautions)
+    return shown
+
+
+def investigate_transcript(
+    store: Store,
+    releases: Sequence[Release],
+    release: Release,
+    transcript: Transcript,
+    budget: Fraction | None,
+) -> Finding:
+    read = read_transcript(release, transcript)
+    if not _is_related(read):
+        fit = read.readout.coverage.fit
+        raise UnsupportedModel(
+            f"the answers do not fit the base of {release.name} (fit {fit:.0%}) and show no mark, "
+            f"so nothing was traced or charged; {transcript.likely_cause}"
+        )
+    identity = identify(transcript.stored, transcript.path)
+    return _open_case(store, releases, [read], identity, budget, weighed=False)
+
+
+def _open_case(
+    store: Store,
+    releases: Sequence[Release],
+    readouts: Sequence[CarrierReadout],
+    identity: SuspectFile,
+    budget: Fraction | None,
+    *,
+    weighed: bool,
+) -> Finding:
+    """Charge for the readouts, unless that case is stored. `weighed`: the suspect is weights."""
+    weights = identity.digest if weighed else None
     answered = {each.observation: each.answers for each in readouts if each.observation}
     with store.drafts() as drafts:
         for stored in filter(None, answered.values()):
@@ -64,7 +99,7 @@ def investigate(
             case = NewCase(log, store.doubts(log), readouts, weights, releases)
             name = case.name(store, list(answered), budget)
             if log.finding(name) is None:
-                budget = _affordable(log, budget)
+                budget = affordable(log, budget)
                 finding, notes = case.decide(name, budget, identity)
                 body = msgspec.json.encode(finding)
                 drafts.keep()
@@ -86,11 +121,8 @@ def investigate(
         read_seals(store, releases, shown, readouts)
         with store.reading() as log:
             shown = shown_finding(store, log, releases, name)
-    cautions = shown.cautions
-    if suspect is not None and (unread := _unread_weights(suspect)):
-        cautions += (f"{NOT_ALL_READ}: {unread}.",)
     # A stored case may be of another file, of which the same was read.
-    return msgspec.structs.replace(shown, suspect=identity, cautions=cautions)
+    return msgspec.structs.replace(shown, suspect=identity)
 
 
 def _accept_parent(store: Store, releases: Sequence[Release], parent: Model) -> str:
@@ -131,14 +163,13 @@ def _unnoticed(release: Release, kind: str, parent: Model, name: str) -> float:
     return share
 
 
+def _is_related(read: CarrierReadout) -> bool:
+    """Whether it resembles a base, or shows some mark although it does not. No row is used."""
+    return read.readout.related or bias_chance(read.readout.values, read.code) < _CHANCE_OF_A_MARK
+
+
 def _related(readouts: list[CarrierReadout], suspect: Model | None) -> list[CarrierReadout]:
-    """Those that resemble a base, or that show some mark although they do not. No row is used."""
-    related = [
-        each
-        for each in readouts
-        if each.readout.related or bias_chance(each.readout.values, each.code) < _CHANCE_OF_A_MARK
-    ]
-    if related:
+    if related := list(filter(_is_related, readouts)):
         return related
     if suspect is not None and (unread := _unread_weights(suspect)):
         raise UnsupportedModel(f"nothing was traced or charged: {unread}")
@@ -165,7 +196,7 @@ def _unread_weights(suspect: Model) -> str | None:
     return unread_packing(suspect)
 
 
-def _affordable(log: Log, asked: Fraction | None) -> Fraction:
+def affordable(log: Log, asked: Fraction | None) -> Fraction:
     total, left = Fraction(log.created().total_budget), log.left()
     budget = asked or default_budget(left, total)
     if budget > left:

@@ -7,7 +7,7 @@ from tracing import records
 from tracing.carriers.probing import ProbedCarrier
 from tracing.formats.packed import unpacked
 from tracing.records.readouts import CarrierReadout, read_weights
-from tracing.records.suspects import Answers, answers_model, probes_digest
+from tracing.records.suspects import Answers, Transcript, answers_model, probes_digest
 from tracing.registry.parents import known_parent, own_parent
 from tracing.registry.release import Release
 from tracing.registry.store import Store
@@ -46,6 +46,13 @@ def read_suspect(
             if readout := read_weights(release, kind, weights, public):
                 readouts.append(readout)
     return readouts
+
+
+def read_transcript(release: Release, transcript: Transcript) -> CarrierReadout:
+    name = digest(transcript.stored).hex()
+    readout = transcript.read(release.carrier("spread"), transcript.stored, None)
+    seen = records.Observation(name, name)
+    return CarrierReadout(release, "spread", readout, seen, transcript.stored)
 
 
 def _read_answers(

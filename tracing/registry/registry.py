@@ -1,6 +1,7 @@
 """`Registry`, the operator's one entry point."""
 
 from collections.abc import Iterable, Sequence
+from fractions import Fraction
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -15,7 +16,7 @@ from tracing.formats import Layout, ModelFile
 from tracing.planner import plan_scheme
 from tracing.records.finding import NOT_ALL_READ, Finding
 from tracing.records.receipts import Receipt, parse_head
-from tracing.records.suspects import Answers, probes_digest, suspect_model
+from tracing.records.suspects import Answers, Transcript, probes_digest, suspect_model
 from tracing.registry import status
 from tracing.registry.cases import shown_finding
 from tracing.registry.filing import file_receipt
@@ -89,6 +90,13 @@ class Registry:
     def budget_left(self) -> str:
         with self._store.reading() as log:
             return format_budget(log.left())
+
+    def affordable(self, budget: BudgetLike | None = None) -> Fraction:
+        """What an investigation with this `budget` would cost. Raises if less than that is left."""
+        from tracing.registry.investigation import affordable
+
+        with self._store.reading() as log:
+            return affordable(log, None if budget is None else parse_budget(budget))
 
     def verify(self) -> None:
         """Replay the hash chain and hash every stored file. Raise if anything has changed."""
@@ -323,7 +331,7 @@ class Registry:
         self,
         suspect: ModelLike | None = None,
         *,
-        answers: Answers | Sequence[Answers] = (),
+        answers: Answers | Sequence[Answers] | Transcript = (),
         budget: BudgetLike | None = None,
         parent: ModelLike | None = None,
     ) -> Finding:
@@ -333,8 +341,14 @@ class Registry:
         The same question again returns the stored case, free. `parent` is the public model that a
         base was fine-tuned from; a release that was made with one needs none here.
         """
-        from tracing.registry.investigation import investigate
+        from tracing.registry.investigation import investigate, investigate_transcript
 
+        asked = None if budget is None else parse_budget(budget)
+        if isinstance(answers, Transcript):
+            if suspect is not None or parent is not None:
+                raise MalformedInput("a transcript is traced alone, with no suspect or parent")
+            release = self.get_release(answers.release)
+            return investigate_transcript(self._store, self.releases(), release, answers, asked)
         answers = [answers] if isinstance(answers, Answers) else answers
         if suspect is None and not answers:
             raise MalformedInput("there is nothing to trace; give a model, or answers to probes")
@@ -343,7 +357,6 @@ class Registry:
         public = None if parent is None else as_model(parent)
         weights = None if suspect is None else suspect_model(suspect)
         path = suspect.path if isinstance(suspect, ModelFile) else None
-        asked = None if budget is None else parse_budget(budget)
         return investigate(self._store, self.releases(), weights, path, answers, asked, public)
 
     def finding(self, case: str) -> Finding:

@@ -39,7 +39,7 @@ class PartSums:
         coverage: Coverage,
         precision: Values | None,
         related: bool,
-        residuals: Callable[[], Iterable[Iterable[Weighed]]],
+        residuals: Callable[[], Iterable[Iterable[Weighed]]] | None,
     ) -> Readout:
         parts = tuple(
             correlations[energies > 0] / energies[energies > 0, None].astype(np.float32)

@@ -1,0 +1,1 @@
+"""Tracing the default mark from what a model answers."""

@@ -1,0 +1,178 @@
+"""A private module that holds a release's base, or a reference, and gathers gradients."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ml_adapters.pytorch.training import Device, as_tensor, choose_device, isolated, workbench
+from tracing.carriers.interface import Carrier
+from tracing.carriers.spread.carrier import SpreadCarrier
+from tracing.carriers.spread.floats import widen
+from tracing.carriers.spread.references import REFERENCES, Weights, count_layers
+from tracing.carriers.spread.sites import Floats, Site
+from tracing.models import describe, is_float
+from zkcred.arrays import Array, Model
+from zkcred.errors import UnsupportedModel
+
+_SAMPLE = 251  # values by which a tensor is recognised
+
+
+@dataclass
+class _Matrix:
+    tensor: Tensor
+    source: str  # its name in the base
+    site: Site | None
+    names: list[str] = field(default_factory=list)  # in the module
+    gains: Array | None = None  # under the current reference
+
+
+class Network:
+    """Tensors are matched to the base by their values, since loaders rename them."""
+
+    def __init__(self, module: nn.Module, carrier: SpreadCarrier) -> None:
+        self.module, self.carrier = module.requires_grad_(False), carrier
+        self._matrices = _find_matrices(module, carrier)
+        self._marked: dict[int, list[_Matrix]] = {}  # by the start of their site
+        for matrix in self._matrices:
+            if matrix.site:
+                self._marked.setdefault(matrix.site.start, []).append(matrix)
+        if not self._marked:
+            raise UnsupportedModel(
+                "the module holds none of the release's marked tensors as the base has them; "
+                "pass the module that the release was made from"
+            )
+        self._tensors = [each.tensor.requires_grad_() for each in self._matrices if each.site]
+        self.device = self._tensors[0].device
+        self.reference = ""  # the base itself
+
+    @torch.no_grad()
+    def become(self, reference: str) -> None:
+        """Take the weights of one of `REFERENCES` or, given "", of the base."""
+        if reference == self.reference:
+            return
+        layers = count_layers([matrix.names[0] for matrix in self._matrices])
+        for matrix in self._matrices:
+            values = widen(self.carrier.context.base[matrix.source]).reshape(len(matrix.tensor), -1)
+            site, matrix.gains = matrix.site, None
+            if reference:
+                amplitudes = np.outer(site.rows, site.columns) if site else np.zeros_like(values)
+                weights = Weights(tuple(matrix.names), values, amplitudes, bool(site), layers)
+                if altered := REFERENCES[reference](weights):
+                    values, matrix.gains = altered[0], altered[1].astype(np.float16)
+            matrix.tensor.copy_(as_tensor(values).view(matrix.tensor.shape))
+        self.reference = reference
+
+    def pull_back(self, outputs: Tensor, residuals: Tensor) -> None:
+        """Add J^T r to the gradient."""
+        if not outputs.requires_grad:
+            raise UnsupportedModel(
+                "the module's outputs have no gradient in its marked weights; it must not detach "
+                "them or take an argmax, and its `forward` must not turn gradients off"
+            )
+        outputs.backward(residuals, inputs=self._tensors)
+
+    def gradient_of(self, site: Site) -> Floats | None:
+        """For the mark, and so through the reference's gains."""
+        total = None
+        for matrix in self._marked.get(site.start, ()):
+            if matrix.tensor.grad is not None:
+                gradient = matrix.tensor.grad.cpu().numpy().reshape(site.shape)
+                if matrix.gains is not None:
+                    gradient = gradient * widen(matrix.gains).reshape(site.shape)
+                total = gradient if total is None else total + gradient
+        return total
+
+
+def _find_matrices(module: nn.Module, carrier: SpreadCarrier) -> list[_Matrix]:
+    base = carrier.context.base
+    site_of = {name: site for site in carrier.sites for name in site.names}
+    sources = {}
+    for name, spec in sorted(describe(base).items(), key=lambda pair: pair[0] in site_of):
+        if is_float(spec.dtype) and len(spec.shape) > 1 and spec.size:
+            sources[spec.shape, widen(_sampled(base[name])).tobytes()] = name
+    matrices: dict[int, _Matrix] = {}
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.numel():
+            sample = _sampled(tensor.detach()).cpu().numpy().tobytes()
+            if source := sources.get((tuple(tensor.shape), sample)):
+                found = _Matrix(tensor, source, site_of.get(source))
+                matrices.setdefault(id(tensor), found).names.append(name)
+    return list(matrices.values())
+
+
+def _sampled(tensor: Any) -> Any:
+    values = tensor.reshape(-1)
+    return values[:: len(values) // _SAMPLE | 1]
+
+
+def spread_carrier(carrier: Carrier) -> SpreadCarrier:
+    assert isinstance(carrier, SpreadCarrier)
+    if carrier.marks_adapter:
+        raise UnsupportedModel(
+            "a release of a LoRA adapter is traced from weights only; to trace outputs, release "
+            "the merged model, with its parent"
+        )
+    return carrier
+
+
+@contextmanager
+def network_like(module: nn.Module, carrier: Carrier, device: Device) -> Iterator[Network]:
+    """The base in the architecture of `module`, none of whose own weights are used.
+
+    It may be a recipient's copy, and a readout must not depend on any row.
+    """
+    spread = spread_carrier(carrier)
+    if hasattr(module, "from_pretrained") and hasattr(module, "config_class"):
+        with pretrained_network(type(module), module.config, spread, device) as network:
+            yield network
+        return
+    weights = _named_as_in(module, spread.context.base) if isinstance(module, nn.Module) else None
+    with workbench(module, weights, device=_best(device)) as bench, _full_precision():
+        yield Network(bench.module, spread)
+
+
+@contextmanager
+def pretrained_network(
+    kind: Any, config: Any, carrier: SpreadCarrier, device: Device
+) -> Iterator[Network]:
+    """The base as a class of `transformers`, whose own loader knows how files name its tensors."""
+    place = choose_device(nn.Module(), _best(device))
+    with isolated(place), _full_precision():
+        state = {name: as_tensor(array) for name, array in carrier.context.base.items()}
+        try:
+            module, report = kind.from_pretrained(
+                None, config=config, state_dict=state, dtype=torch.float32, output_loading_info=True
+            )
+        except RuntimeError as error:
+            raise UnsupportedModel(f"the base does not fit a {kind.__name__}: {error}") from error
+        del state
+        # Encoders are often saved without the layer on top of their first token.
+        if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
+            raise UnsupportedModel(f"the base lacks {missing[0]!r}, which a {kind.__name__} needs")
+        yield Network(module.to(place).eval(), carrier)
+
+
+def _best(device: Device) -> Device:
+    return "cuda" if device is None and torch.cuda.is_available() else device
+
+
+def _full_precision() -> Any:
+    """cuDNN's convolutions would round to 10 bits, which is about the size of the mark."""
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+
+
+def _named_as_in(module: nn.Module, base: Model) -> Mapping[str, Array]:
+    """The base under the module's names, which may have a prefix, or be tied to another name."""
+    tensors = module.state_dict(keep_vars=True)
+    sources: dict[int, str] = {}
+    for name, tensor in tensors.items():
+        parts = name.split(".")
+        endings = (".".join(parts[start:]) for start in range(len(parts)))
+        if source := next((ending for ending in endings if ending in base), None):
+            sources.setdefault(id(tensor), source)
+    return {name: base[sources[id(t)]] for name, t in tensors.items() if id(t) in sources}

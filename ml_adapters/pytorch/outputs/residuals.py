@@ -1,0 +1,244 @@
+"""How a suspect's answers differ from the base's outputs: as numbers, or as choices of one class.
+
+What an API does to its outputs, such as a softmax or a temperature, is fitted to its first answers.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from zkcred.errors import MalformedInput
+
+_MASKED = 1e6  # a number this far from zero stands for one that was left out
+_TINY = 1e-30
+_ROUNDING_STEPS = 30  # a rounded probability of fewer steps has too coarse a logarithm
+_CONTENDERS = 32  # classes that a greedy choice is fitted on
+_WORST_CHOICE = 8  # nats; no answer counts as more surprising than this
+_CLEAR_GAIN = 4  # nats, for another temperature than the one that was asked for
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some answers, one in each row of what `run` gives. They are `numbers`, or else `choices`."""
+
+    run: Callable[[nn.Module], Tensor]
+    numbers: Tensor | None = None  # NaN for a gap
+    columns: Tensor | None = None  # the outputs that the numbers stand for, if not all in order
+    choices: Tensor | None = None  # -1 for a gap
+    sampled: bool = False  # whether the choices were drawn at temperature 1, and are not the top
+
+
+@dataclass(frozen=True)
+class Compared:
+    outputs: Tensor  # in the form of the answers, with their graph
+    residuals: Tensor  # weighted
+    closeness: Tensor  # one value for each row that has an answer
+
+
+class Comparison(Protocol):
+    def compare(self, outputs: Tensor, batch: Batch) -> Compared: ...
+
+    def fit(self, closeness: float) -> float:
+        """From 0 to 1, given the mean closeness."""
+
+
+Run: TypeAlias = tuple[Tensor, Batch]
+# Brings the base's outputs and the suspect's numbers into one form.
+_Form: TypeAlias = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+def calibrate(runs: Iterable[Run]) -> tuple[Comparison, float, float]:
+    """The comparison that suits these answers, its fit, and a cost by which to rank references."""
+    kept = [_kept(*run) for run in runs]
+    if kept[0][1].numbers is not None:
+        comparison: Comparison = _number_comparison(kept)
+    else:
+        comparison, surprise = _choice_comparison(kept)
+    closeness = _mean_closeness(comparison, kept)
+    cost = -closeness if kept[0][1].numbers is not None else surprise
+    return comparison, comparison.fit(closeness), cost
+
+
+def _kept(outputs: Tensor, batch: Batch) -> Run:
+    """Only the outputs that a fit needs, since a vocabulary is wide."""
+    if batch.columns is not None:
+        return outputs.gather(1, batch.columns), Batch(batch.run, batch.numbers)
+    if batch.choices is None or batch.sampled or outputs.shape[1] <= _CONTENDERS:
+        return outputs, batch
+    chosen = batch.choices.clamp(min=0)[:, None]
+    others = outputs.scatter(1, chosen, -math.inf).topk(_CONTENDERS).values
+    contenders = torch.cat([outputs.gather(1, chosen), others], 1)
+    return contenders, Batch(batch.run, choices=batch.choices.clamp(max=0))
+
+
+def _mean_closeness(comparison: Comparison, runs: Sequence[Run]) -> float:
+    closeness = torch.cat([comparison.compare(*run).closeness for run in runs])
+    return float(closeness.mean()) if len(closeness) else -math.inf
+
+
+def _as_given(outputs: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
+    return (outputs, numbers) if numbers.shape[1] == 1 else _centred(outputs, numbers)
+
+
+def _after_softmax(outputs: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
+    return _centred(outputs, _precise(numbers).log())
+
+
+def _after_sigmoid(outputs: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
+    return outputs, _precise(numbers).log() - _precise(1 - numbers).log()
+
+
+def _of_unit_length(outputs: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
+    given = numbers.isfinite()
+    lengths = [each.where(given, 0).norm(dim=1, keepdim=True) for each in (outputs, numbers)]
+    return outputs / lengths[0].clamp(min=_TINY), numbers / lengths[1]
+
+
+def _centred(outputs: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
+    """A softmax hides each row's level. A row with one number has nothing left."""
+    given = numbers.isfinite()
+    counts = given.sum(1, keepdim=True)
+    levels = [
+        x.where(given, 0).sum(1, keepdim=True) / counts.clamp(min=1) for x in (outputs, numbers)
+    ]
+    return outputs - levels[0], (numbers - levels[1]).where(counts > 1, math.nan)
+
+
+def _precise(chances: Tensor) -> Tensor:
+    """Leave out the probabilities that rounding to a few decimals has spoilt."""
+    step = 1e-30
+    for decimals in range(6, 1, -1):
+        whole = chances.nan_to_num().double() * 10**decimals
+        if ((whole - whole.round()).abs() <= 10 ** (decimals - 7)).all():
+            step = 10.0**-decimals
+    return chances.where(chances >= min(_ROUNDING_STEPS * step, 0.02), math.nan)
+
+
+@dataclass(frozen=True)
+class _NumberComparison:
+    """A row counts by the inverse of its own mean square plus a typical row's."""
+
+    form: _Form
+    scale: float = 1
+    typical: float = 1
+
+    def in_form(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """The outputs, the numbers, and which are given. All else is 0."""
+        assert batch.numbers is not None
+        if batch.columns is not None:
+            outputs = outputs.gather(1, batch.columns)
+        usable = (batch.numbers.abs() < _MASKED) & (outputs.abs() < _MASKED)
+        outputs, numbers = self.form(outputs, batch.numbers.where(usable, math.nan))
+        given = numbers.isfinite()
+        return outputs.where(given, 0), numbers.where(given, 0), given
+
+    def compare(self, outputs: Tensor, batch: Batch) -> Compared:
+        outputs, numbers, given = self.in_form(outputs, batch)
+        expected = self.scale * outputs.detach()
+        residuals = numbers - expected
+        errors = residuals.square().sum(1)
+        weights = 1 / (errors / given.sum(1).clamp(min=1) + self.typical)
+        powers = (numbers.square() + expected.square()).sum(1) / 2
+        closeness = -(errors / powers + 1e-12).log()[powers > 0]
+        return Compared(outputs, residuals * weights[:, None], closeness)
+
+    def fit(self, closeness: float) -> float:
+        """The share of a typical row's power that the base explains."""
+        return -math.expm1(-max(closeness, 0))
+
+
+def _number_comparison(runs: Sequence[Run]) -> _NumberComparison:
+    numbers = torch.cat([batch.numbers.ravel() for _, batch in runs if batch.numbers is not None])
+    forms: list[_Form] = [_as_given]
+    if not (numbers < 0).any():
+        forms += [_after_softmax, _after_sigmoid]
+    if min(outputs.shape[1] for outputs, _ in runs) > _CONTENDERS:
+        forms.append(_of_unit_length)
+    fitted = [each for form in forms if (each := _fitted(form, runs))]
+    if not fitted:
+        raise MalformedInput(
+            "the first answers hold no two numbers in a row, so nothing was traced"
+        )
+    return max(fitted, key=lambda comparison: _mean_closeness(comparison, runs))
+
+
+def _fitted(form: _Form, runs: Sequence[Run]) -> _NumberComparison | None:
+    """The scale is by least squares, reweighted so that a few wild rows do not set it."""
+    rows = []
+    for run in runs:
+        outputs, numbers, given = (x.double() for x in _NumberComparison(form).in_form(*run))
+        sums = torch.stack([outputs**2, outputs * numbers, numbers**2]).sum(2) / given.sum(1)
+        rows.append(sums[:, sums[0] > 0])
+    ours, products, theirs = torch.cat(rows, 1)
+    if not len(ours):
+        return None
+    weights = 1 / (ours + theirs)
+    for _ in range(4):
+        scale = float(weights @ products / (weights @ ours))
+        errors = (theirs - 2 * scale * products + scale**2 * ours).clamp(min=0)
+        typical = float(errors.median() + 1e-12 * theirs.median()) + _TINY
+        weights = 1 / (errors + typical)
+    return _NumberComparison(form, max(scale, 0), typical)
+
+
+@dataclass(frozen=True)
+class _ChoiceComparison:
+    """The residual is the choice less the base's softmax. A low temperature stands for the top."""
+
+    temperature: float
+    sampled: bool
+
+    def compare(self, outputs: Tensor, batch: Batch) -> Compared:
+        outputs, choices = _answered(outputs, batch)
+        logits = outputs.detach()
+        residuals = -(logits / self.temperature).softmax(1)
+        residuals.scatter_add_(1, choices, torch.ones_like(choices, dtype=logits.dtype))
+        if self.sampled:
+            logs = logits.log_softmax(1)
+            entropies = torch.special.entr(logs.exp()).sum(1)
+            closeness = logs.gather(1, choices)[:, 0].clamp(min=-30) + entropies
+        else:
+            closeness = (logits.gather(1, choices)[:, 0] - logits.amax(1)).exp()
+        return Compared(outputs, residuals, closeness)
+
+    def fit(self, closeness: float) -> float:
+        """A choice's likelihood under the base, over that of one which the base would make."""
+        return math.exp(min(closeness, 0)) if self.sampled else closeness
+
+
+def _answered(outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    assert batch.choices is not None
+    if outputs.shape[1] == 1:  # the odds of the second class
+        outputs = torch.cat([torch.zeros_like(outputs), outputs], 1)
+    given = batch.choices >= 0
+    return outputs[given], batch.choices[given, None]
+
+
+def _choice_comparison(runs: Sequence[Run]) -> tuple[_ChoiceComparison, float]:
+    """The likeliest temperature, and the answers' surprise at it."""
+    answered, sampled = [_answered(*run) for run in runs], runs[0][1].sampled
+    if not sum(len(choices) for _, choices in answered):
+        raise MalformedInput("the first answers are all gaps, so nothing was traced")
+
+    def surprise(temperature: float) -> float:
+        each = (
+            nn.functional.cross_entropy(x / temperature, c[:, 0], reduction="none")
+            for x, c in answered
+        )
+        return float(torch.cat([*each]).clamp(max=30 if sampled else _WORST_CHOICE).sum())
+
+    if sampled:
+        temperatures = [0.03, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.1, 1.2, 1.5]
+        costs = {each: surprise(each) + _CLEAR_GAIN for each in temperatures} | {1.0: surprise(1)}
+    else:
+        # Even if no answer differs from the base's, one that nearly tied could have.
+        best_two = torch.cat([outputs.topk(2).values for outputs, _ in answered])
+        gaps = (best_two[:, 0] - best_two[:, 1]).sort().values
+        floor = float(gaps[min(2, len(gaps) - 1)]) / 2 + 1e-6
+        costs = {each: surprise(each) for each in (floor * 1.4**step for step in range(30))}
+    temperature = min(costs, key=costs.__getitem__)
+    return _ChoiceComparison(temperature, sampled), costs[temperature]

@@ -1,0 +1,174 @@
+"""A reference is the base, quantised or pruned as a suspect may have been.
+
+Rounding hides a faint mark from most weights, and magnifies it in the few that lie near a boundary
+between two levels. So a reference gives each weight's mean over all marks, and its gain: how far it
+moves, on average, for each unit of mark. spec/outputs.md has the formulas.
+"""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+
+from tracing.carriers.spread import quantisers
+from tracing.carriers.spread.quantisers import BLOCK, SUPER_BLOCK, Levels, Quantiser
+from tracing.carriers.spread.sites import Floats
+from zkcred.jit import kernel
+
+_BLUR = 1.25  # of the amplitude: the copy's own rounding and its blocks' scales add to the mark
+_FINE = 3  # amplitudes; a finer step than this hides nothing
+_FALLBACKS: dict[Quantiser, Quantiser] = {
+    quantisers.q4_k: quantisers.q5_0,
+    quantisers.q6_k: quantisers.q8_0,
+}
+_LAYER = re.compile(r"\.(\d+)\.")
+
+
+@dataclass(frozen=True)
+class Weights:
+    """One of a network's matrices or kernels, with a row for each output."""
+
+    names: tuple[str, ...]
+    values: Floats
+    amplitudes: Floats  # of the mark, in the same shape; 0 where there is none
+    marked: bool
+    layers: int  # in the whole network
+
+
+# The means and the gains, or None for a matrix that is left as it is.
+Reference: TypeAlias = Callable[[Weights], tuple[Floats, Floats] | None]
+
+
+def count_layers(names: Sequence[str]) -> int:
+    return 1 + max(map(_layer_of, names), default=0)
+
+
+def _layer_of(name: str) -> int:
+    found = _LAYER.search(name)
+    return int(found[1]) if found else 0
+
+
+def _rounded(weights: Weights, levels: Levels) -> tuple[Floats, Floats]:
+    shape = len(levels.steps), -1
+    found = np.empty((2, *weights.values.shape), np.float32)
+    _expect_rounding(
+        weights.values.reshape(shape),
+        weights.amplitudes.reshape(shape),
+        levels.steps.ravel(),
+        levels.offsets.ravel(),
+        levels.lowest,
+        levels.highest,
+        found[0].reshape(shape),
+        found[1].reshape(shape),
+    )
+    return found[0], found[1]
+
+
+@kernel
+def _crossing(distance: float, blur: float) -> tuple[float, float]:
+    """The chance that a weight ends above a boundary, and its density at the boundary."""
+    if abs(distance) >= 4 * blur:
+        return (1.0 if distance >= 0 else 0.0), 0.0
+    z = distance / blur
+    return (1 + math.erf(z / math.sqrt(2))) / 2, math.exp(-z * z / 2) / (math.tau**0.5 * blur)
+
+
+@kernel
+def _expect_rounding(
+    blocks: Floats,
+    amplitudes: Floats,
+    steps: Floats,
+    offsets: Floats,
+    lowest: int,
+    highest: int,
+    means: Floats,
+    gains: Floats,
+) -> None:
+    for b, step in enumerate(steps):
+        for i, weight in enumerate(blocks[b]):
+            if step == 0 or abs(step) < _FINE * amplitudes[b, i]:
+                means[b, i], gains[b, i] = weight, 1
+                continue
+            place = (weight - offsets[b]) / step
+            below = min(max(np.floor(place), lowest), highest - 1)
+            chance, density = _crossing(place - below - 0.5, _BLUR * amplitudes[b, i] / abs(step))
+            means[b, i], gains[b, i] = offsets[b] + step * (below + chance), density
+
+
+@kernel
+def _expect_pruning(
+    values: Floats, amplitudes: Floats, cut: float, means: Floats, gains: Floats
+) -> None:
+    for i, weight in enumerate(values):
+        chance, density = _crossing(abs(weight) - cut, _BLUR * amplitudes[i])
+        means[i], gains[i] = chance * weight, chance + cut * density
+
+
+def _pruned(share: float, weights: Weights) -> tuple[Floats, Floats]:
+    """Without the smallest `share` of each matrix."""
+    values, found = weights.values.ravel(), np.empty((2, *weights.values.shape), np.float32)
+    cut = float(np.quantile(np.abs(values), share))
+    _expect_pruning(values, weights.amplitudes.ravel(), cut, found[0].ravel(), found[1].ravel())
+    return found[0], found[1]
+
+
+def _integers(bits: int, weights: Weights) -> tuple[Floats, Floats]:
+    return _rounded(weights, quantisers.per_channel(weights.values, bits))
+
+
+def _gguf(usual: Quantiser, weights: Weights) -> tuple[Floats, Floats] | None:
+    """llama.cpp gives some matrices more bits, and falls back where a row fits no super-block."""
+    width, quantiser = weights.values.shape[1], usual
+    if width % BLOCK:
+        return None
+    is_head = any(name.startswith("lm_head") for name in weights.names)
+    if usual is not quantisers.q8_0 and is_head:
+        quantiser = quantisers.q6_k
+    if usual is quantisers.q4_k and _gets_more_bits(weights.names[0], weights.layers):
+        quantiser = quantisers.q6_k
+    if width % SUPER_BLOCK:
+        quantiser = _FALLBACKS.get(quantiser, quantiser)
+    return _rounded(weights, quantiser(weights.values))
+
+
+def _gets_more_bits(name: str, layers: int) -> bool:
+    """In Q4_K_M: two matrices of the first and last eighth of the layers, and of every third."""
+    inner = _layer_of(name) - layers // 8
+    chosen = inner < 0 or _layer_of(name) >= 7 * layers // 8 or inner % 3 == 2
+    return chosen and name.endswith(("v_proj.weight", "down_proj.weight"))
+
+
+def _inner_only(reference: Reference, weights: Weights) -> tuple[Floats, Floats] | None:
+    """Many tools spare the first and last layers, which are seldom marked."""
+    return reference(weights) if weights.marked else None
+
+
+def _families() -> list[dict[str, Reference]]:
+    """Each family lists its references from the mildest on."""
+    types = {
+        "Q8_0": quantisers.q8_0,
+        "Q5_0": quantisers.q5_0,
+        "Q4_K_M": quantisers.q4_k,
+        "Q4_0": quantisers.q4_0,
+    }
+    plain: list[dict[str, Reference]] = [
+        {"int8 rounding": partial(_integers, 8)},
+        {"int4 rounding": partial(_integers, 4)},
+        {f"{share}% pruning": partial(_pruned, share / 100) for share in range(10, 100, 10)},
+    ]
+    inner: list[dict[str, Reference]] = [
+        {f"{name} of inner layers": partial(_inner_only, each) for name, each in family.items()}
+        for family in plain
+    ]
+    gguf: list[dict[str, Reference]] = [
+        {f"{name} rounding": partial(_gguf, quantiser)} for name, quantiser in types.items()
+    ]
+    return [*gguf, *plain, *inner]
+
+
+FAMILIES = _families()
+REFERENCES = {name: reference for family in FAMILIES for name, reference in family.items()}
