@@ -1,6 +1,6 @@
 """`zkcred audit`: what a release would survive, tried on throwaway copies."""
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,6 +8,7 @@ import click
 import msgspec
 from click.core import ParameterSource
 
+import ml_adapters
 from tracing import progress
 from tracing.formats import Limits
 from zkcred.errors import MalformedInput
@@ -23,6 +24,7 @@ from zkcred_cli.options import (
 )
 
 if TYPE_CHECKING:
+    from ml_adapters.llm.rehearsal import TokenForecast
     from tracing.audit import Audit
 
 _RELEASE_TERMS = ("colluders", "capacity", "exclude", "strength")
@@ -38,6 +40,7 @@ _BAR = 16
 @parent_option
 @strength_option
 @click.option("--plot", "picture", metavar="FILE.svg", type=PATH, help="Write a plot.")
+@click.option("--tokens", is_flag=True, help="Instead, estimate what tracing an API will take.")
 @json_option
 @force_option
 @limit_options
@@ -50,6 +53,7 @@ def audit(
     parent: Path | None,
     strength: float,
     picture: Path | None,
+    tokens: bool,
     as_json: bool,
     force: bool,
     limits: Limits,
@@ -59,32 +63,35 @@ def audit(
     The registry is only read, and no budget is spent.
     """
     from tracing import Registry, open_model
-    from tracing.audit import audit_model, audit_release, plot
+    from tracing.audit import audit_release, plot
+    from tracing.audit.rehearsal import trial_release
 
     if picture:
+        if tokens:
+            raise click.UsageError("--tokens has no plot.")
         if picture.suffix.lower() != ".svg":
             raise click.UsageError("The plot is an SVG picture, so its name must end in .svg.")
         require_free(picture, overwrite=force)
-    with progress.shown(), open_parent(parent, limits) as public:
+    with progress.shown(), open_parent(parent, limits) as public, ExitStack() as files:
         if version is None:
             with suppress(MalformedInput):
                 Registry.open(source)
                 raise click.UsageError(f"{source} is a registry; name the release to audit too.")
-            with open_model(source, limits=limits) as base:
-                result = audit_model(
-                    base,
-                    colluders=colluders,
-                    capacity=capacity,
-                    exclude=exclude,
-                    parent=public,
-                    strength=strength,
-                )
+            base = files.enter_context(open_model(source, limits=limits))
+            release = trial_release(base, colluders, capacity, exclude, public, strength)
+            layout = base.layout if tokens else None
         else:
             _refuse_release_terms(version)
             registry = Registry.open(source)
             if picture:
                 registry.require_outside(picture)
-            result = audit_release(registry.get_release(version), parent=public)
+            release = stored = registry.get_release(version)
+            layout = stored.layout
+        if tokens:
+            forecast = ml_adapters.llm.forecast_tokens(release, layout)
+            click.echo(msgspec.json.encode(forecast) if as_json else _describe(forecast))
+            return
+        result = audit_release(release, parent=public)
     if as_json:
         click.echo(msgspec.json.encode(result))
     else:
@@ -98,6 +105,23 @@ def _refuse_release_terms(version: str) -> None:
     for option in _RELEASE_TERMS:
         if context.get_parameter_source(option) is not ParameterSource.DEFAULT:
             raise click.UsageError(f"{version} has fixed --{option}; to vary it, audit the MODEL.")
+
+
+def _describe(forecast: "TokenForecast") -> str:
+    counts = {
+        "tokens with their top 5 log-probabilities": forecast.logprobs,
+        "queries for one greedy token": forecast.greedy,
+        "tokens of sampled text": forecast.sampled,
+        "embeddings": forecast.embeddings,
+    }
+    lines = [f"  {count:>9,} {what}" for what, count in counts.items() if count]
+    if not lines:
+        return "The mark did not show in a short rehearsal; try a greater --strength."
+    lines.insert(0, "To name the source of a copy that is served at 16 bits or more takes about:")
+    lines.append("An average of c copies takes c times as many, and a quantised copy more.")
+    if forecast.divergence is not None:
+        lines.append(f"A copy's KL divergence from the base is {forecast.divergence:.1e} a token.")
+    return "\n".join(lines)
 
 
 def _show(result: "Audit") -> None:

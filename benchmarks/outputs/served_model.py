@@ -6,12 +6,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from msgspec.structs import asdict
+
 from benchmarks.harness import Cell, Experiment, Row, Settings, Table, main
 from benchmarks.support import fine_tunes, llama_cpp
 from benchmarks.support.handouts import RECIPIENTS, handout, outcome, summarised
 from benchmarks.support.llama_server import served, to_served_gguf
 from ml_adapters import llm
 from tracing import attacks, open_model
+from tracing.audit.rehearsal import trial_release
 
 
 @dataclass(frozen=True)
@@ -23,13 +26,14 @@ class ServedLeak:
     strength: float = 1
 
 
+STRONG = 4.4
 LEAKS = {
     "F16, top 5": ServedLeak("F16", 1000, {"top": 5}),
     "Q8_0, top 5": ServedLeak("Q8_0", 4000, {"top": 5}),
     "average of three, F16, top 5": ServedLeak("F16", 2000, {"top": 5}, copies=3),
     "Q4_K_M, top 20": ServedLeak("Q4_K_M", 64_000, {"top": 20}),
     "F16, greedy text": ServedLeak("F16", 2000, {"answers": "greedy"}),
-    "F16, sampled text": ServedLeak("F16", 30_000, {"answers": "sampled"}, strength=3.75),
+    "F16, sampled text": ServedLeak("F16", 30_000, {"answers": "sampled"}, strength=STRONG),
     "F16, chat, top 5": ServedLeak("F16", 1000, {"api": "chat", "top": 5}),
     "unmarked base, F16, top 5": ServedLeak("F16", 1000, {"top": 5}, copies=0),
 }
@@ -60,15 +64,30 @@ def measure(name: str) -> list[Row]:
             return [{"leak": name} | row | {"tracer's CPU s": time.process_time() - start}]
 
 
+def forecast(strength: float) -> list[Row]:
+    """What `audit --tokens` says, under a fresh key."""
+    with open_model(fine_tunes.folder(fine_tunes.SMOLLM_INSTRUCT)) as base:
+        release = trial_release(base, 8, len(RECIPIENTS), (), None, strength)
+        return [{"strength": strength} | asdict(llm.forecast_tokens(release, base.layout))]
+
+
 def cells(settings: Settings) -> Mapping[str, Cell]:
-    keys = range(settings.pick(1, 10))
-    return {f"{name}, key {key}": partial(measure, name) for key in keys for name in LEAKS}
+    work: dict[str, Cell] = {}
+    for key in range(settings.pick(1, 10)):
+        work |= {f"{name}, key {key}": partial(measure, name) for name in LEAKS}
+        for strength in (1, STRONG):
+            work[f"forecast at strength {strength}, key {key}"] = partial(forecast, strength)
+    return work
 
 
 EXPERIMENT = Experiment(
     "A served language model",
     cells,
-    [Table("Who is named", lambda rows: summarised(rows, "leak")), Table("Each trial")],
+    [
+        Table("Who is named", lambda rows: summarised([r for r in rows if "leak" in r], "leak")),
+        Table("Each trial", lambda rows: [row for row in rows if "leak" in row]),
+        Table("Forecasts", lambda rows: [row for row in rows if "strength" in row]),
+    ],
 )
 
 if __name__ == "__main__":

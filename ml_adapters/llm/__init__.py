@@ -7,5 +7,6 @@ for _module in ("torch", "transformers", "openai"):
 
 from ml_adapters.llm.client import EndpointError  # noqa: E402
 from ml_adapters.llm.endpoints import judge, trace_endpoint, trace_transcript  # noqa: E402
+from ml_adapters.llm.rehearsal import forecast_tokens  # noqa: E402
 
-__all__ = ["EndpointError", "judge", "trace_endpoint", "trace_transcript"]
+__all__ = ["EndpointError", "forecast_tokens", "judge", "trace_endpoint", "trace_transcript"]

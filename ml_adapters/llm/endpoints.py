@@ -9,7 +9,6 @@ from ml_adapters.llm import folders, transcripts
 from ml_adapters.llm.asking import Asker
 from ml_adapters.llm.client import ApiClient, clean_url
 from ml_adapters.llm.inquiry import Inquiry, Wishes
-from ml_adapters.llm.passages import Vocabulary
 from ml_adapters.llm.reading import TranscriptReader, kind_of, read_stored, stored_files
 from ml_adapters.llm.transcripts import Api, Exchange, TranscriptFile, TranscriptHeader
 from ml_adapters.pytorch.outputs.network import spread_carrier
@@ -35,29 +34,24 @@ _OTHER_MODEL = (
 )
 
 
-class TextModel:
+class _TextRelease:
     """A release of a Hugging Face folder, with its configuration and its tokenizer."""
 
     def __init__(self, registry: tracing.Registry, name: str) -> None:
         self.registry, self.release = registry, registry.get_release(name)
         self.carrier = spread_carrier(self.release.carrier("spread"))
-        self._settings = folders.stored_config(self.release.layout, self.release.name)
-        assert self.release.layout
-        self.config = folders.read_config(self._settings)
-        self.tokenizer = folders.open_tokenizer(self.release.layout, self.config)
-        self._tokens = self.tokenizer.backend_tokenizer.to_str().encode()
-        self.vocabulary = Vocabulary(self._tokens, self.config)
+        self.files = folders.TextFiles(self.release.layout, self.release.name)
 
     @contextmanager
     def reader(self, first: Exchange, device: Device) -> Iterator[TranscriptReader]:
-        with folders.open_network(self.config, self.carrier, first.api, device) as network:
-            yield TranscriptReader(network, self.vocabulary, kind_of(first), None)
+        with folders.open_network(self.files.config, self.carrier, first.api, device) as network:
+            yield TranscriptReader(network, self.files.vocabulary, kind_of(first), None)
 
     def trace(
         self, reader: TranscriptReader, content: bytes, path: Path, budget: BudgetLike | None
     ) -> tracing.Finding:
         """`reader` has read the transcript whose bytes are `content`."""
-        stored = stored_files(content, self._settings, self._tokens)
+        stored = stored_files(content, self.files.config_json, self.files.tokenizer_json)
         cause = _OTHER_PROMPTS if reader.prompts_differ else _OTHER_MODEL
         transcript = Transcript(self.release.name, stored, lambda *_: reader.readout(), cause, path)
         return self.registry.trace(answers=transcript, budget=budget)
@@ -94,14 +88,16 @@ def trace_endpoint(
     registry.require_outside(path)
     if not path.exists():
         require_free(path)
-    model = TextModel(registry, release)
+    model = _TextRelease(registry, release)
     code = model.release.code("spread")
     colluders = code.scheme.colluders if colluders is None else colluders
     require_count("colluders", colluders, MAX_COLLUDERS)
     file = TranscriptFile(path, TranscriptHeader(1, model.release.name, url))
     with closing(ApiClient(url)) as client:
-        inquiry = Inquiry(Asker(client, model.tokenizer), file, model.vocabulary, wishes)
-        with model.reader(inquiry.begin(folders.writes_text(model.config)), device) as reader:
+        inquiry = Inquiry(
+            Asker(client, model.files.tokenizer), file, model.files.vocabulary, wishes
+        )
+        with model.reader(inquiry.begin(folders.writes_text(model.files.config)), device) as reader:
             inquiry.pursue(reader, code, colluders, enough(level, model.release.capacity))
             return model.trace(
                 reader, transcripts.encode(file.header, file.exchanges), path, budget
@@ -120,7 +116,7 @@ def trace_transcript(
     header, exchanges, _ = transcripts.load(Path(transcript))
     if not exchanges:
         raise MalformedInput(f"{transcript} holds no answer")
-    model = TextModel(registry, release or header.release)
+    model = _TextRelease(registry, release or header.release)
     with model.reader(exchanges[0], device) as reader:
         reader.extend(exchanges)
         return model.trace(reader, transcripts.encode(header, exchanges), Path(transcript), budget)

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import transformers
 
+from ml_adapters.llm.passages import Vocabulary
 from ml_adapters.pytorch.outputs.network import Network, pretrained_network, spread_carrier
 from ml_adapters.pytorch.training import Device
 from tracing.carriers.interface import Carrier
@@ -29,13 +30,20 @@ _TOKENIZER_FILES = (
 )
 
 
-def stored_config(layout: Layout | None, release: str) -> bytes:
-    if layout is None or "config.json" not in layout.side_files:
-        raise UnsupportedModel(
-            f"{release} was not made from a whole Hugging Face model's folder, so its architecture "
-            "is unknown; in Python, pass the module to ml_adapters.pytorch.trace_outputs"
-        )
-    return layout.side_files["config.json"]
+class TextFiles:
+    """A release's configuration and tokenizer, and the bytes of each that a case stores."""
+
+    def __init__(self, layout: Layout | None, release: str) -> None:
+        if layout is None or "config.json" not in layout.side_files:
+            raise UnsupportedModel(
+                f"{release} is not a whole Hugging Face model's folder, so its architecture is "
+                "unknown; in Python, pass the module to ml_adapters.pytorch.trace_outputs"
+            )
+        self.config_json = layout.side_files["config.json"]
+        self.config = read_config(self.config_json)
+        self.tokenizer = _open_tokenizer(layout, self.config)
+        self.tokenizer_json: bytes = self.tokenizer.backend_tokenizer.to_str().encode()
+        self.vocabulary = Vocabulary(self.tokenizer_json, self.config)
 
 
 def read_config(text: bytes) -> Any:
@@ -81,7 +89,7 @@ def open_network(config: Any, carrier: Carrier, api: str, device: Device) -> Ite
         yield network
 
 
-def open_tokenizer(layout: Layout, config: Any) -> Any:
+def _open_tokenizer(layout: Layout, config: Any) -> Any:
     with TemporaryDirectory() as folder, _quiet():
         for name, content in layout.side_files.items():
             if name.startswith(_TOKENIZER_FILES) and Path(name).name == name:

@@ -29,6 +29,7 @@ _LEAST_STEP = {"logprobs": 256, "embeddings": 64, "sampled": 1024, "greedy": 64}
 _HOPELESS = 0.5  # a fit
 _MOST_UNREAD = 8  # exchanges that hold nothing to read
 
+new_chooser = random.SystemRandom  # of prompts, which a suspect should not foresee
 _log = logging.getLogger("zkcred")
 
 
@@ -65,7 +66,7 @@ class Inquiry:
         self, asker: Asker, file: TranscriptFile, vocabulary: Vocabulary, wishes: Wishes
     ) -> None:
         self._asker, self._file, self._vocabulary, self._wishes = asker, file, vocabulary, wishes
-        self._chooser = random.Random()
+        self._chooser = new_chooser()
         self._spent = sum(map(self._cost, file.exchanges))
         most = vocabulary.longest - _ANSWER_TOKENS["chat"] - 64  # the rest is for a template
         for number, prompt in enumerate(wishes.prompts, 1):

@@ -5,9 +5,12 @@ Greedy decoding shows the mark nowhere else. The search uses neither the key nor
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, TypeAlias
 
 import torch
+from torch import Tensor
+from transformers import GenerationConfig
 
 from ml_adapters.llm.passages import Vocabulary
 from ml_adapters.pytorch.outputs.network import Network
@@ -18,7 +21,7 @@ Place: TypeAlias = tuple[float, list[int], list[int]]
 _TEXTS, _BATCH_TOKENS = 96, 4096  # continued at once, at most
 _STEPS = 12  # short texts are cheap to send and to read
 _LIKELY = 40  # tokens that a text may go on with
-_KEPT = 1 / 40  # of the places
+_KEPT = 1 / 30  # of the places
 
 
 def near_ties(network: Network, vocabulary: Vocabulary, prompts: Iterator[str]) -> Iterator[str]:
@@ -33,9 +36,8 @@ def near_ties(network: Network, vocabulary: Vocabulary, prompts: Iterator[str]) 
         waiting[len(tokens)].append(tokens)
         if len(waiting[len(tokens)]) < min(_TEXTS, _BATCH_TOKENS // len(tokens)):
             continue
-        places = sorted(_continued(network, waiting.pop(len(tokens)), _STEPS))
-        usable = _usable(places, vocabulary, given)
-        found = [text for _, text in zip(range(1 + int(_KEPT * len(places))), usable, strict=False)]
+        places = sorted(continued(network, waiting.pop(len(tokens)), _STEPS))
+        found = list(islice(_usable(places, vocabulary, given), 1 + int(_KEPT * len(places))))
         if not found:
             return
         yield from found
@@ -51,19 +53,19 @@ def _usable(places: list[Place], vocabulary: Vocabulary, given: set[str]) -> Ite
             yield text
 
 
-@torch.no_grad()
-def _continued(network: Network, prompts: list[list[int]], steps: int) -> list[Place]:
-    texts = torch.tensor(prompts, device=network.device)
+def continued(network: Network, prompts: list[list[int]], steps: int) -> list[Place]:
+    """Sample from the base after prompts of one length. The places come step by step."""
     places: list[Place] = []
+
+    def sample(texts: Tensor, scores: Tensor) -> Tensor:
+        logits, best = scores.topk(min(_LIKELY, scores.shape[1]))
+        gaps = (logits[:, 0] - logits[:, 1]).tolist()
+        places.extend(zip(gaps, texts.tolist(), best[:, :2].tolist(), strict=True))
+        drawn = best.gather(1, torch.multinomial(logits.softmax(1), 1))
+        return torch.zeros_like(scores).scatter_(1, drawn, 1)
+
     module: Any = network.module
-    new, cache = texts, None
-    head = module.get_output_embeddings()
-    with head.register_forward_pre_hook(lambda _, inputs: inputs[0][:, -1:]):
-        for _ in range(steps):
-            result = module(input_ids=new, past_key_values=cache, use_cache=True)
-            logits, best = result.logits[:, -1].topk(min(_LIKELY, result.logits.shape[-1]))
-            gaps = (logits[:, 0] - logits[:, 1]).tolist()
-            places += zip(gaps, texts.tolist(), best[:, :2].tolist(), strict=True)
-            new = best.gather(1, torch.multinomial(logits.softmax(1), 1))
-            texts, cache = torch.cat([texts, new], 1), result.past_key_values
+    module.generation_config = GenerationConfig(max_new_tokens=steps)  # greedy, and with no end
+    texts = torch.tensor(prompts, device=network.device)
+    module.generate(texts, attention_mask=torch.ones_like(texts), logits_processor=[sample])
     return places

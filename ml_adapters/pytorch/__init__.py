@@ -4,7 +4,7 @@ from tracing.extras import require
 
 require("torch", "torch", "marking a PyTorch module")
 
-from ml_adapters.pytorch.outputs import judge_outputs, trace_outputs  # noqa: E402
+from ml_adapters.pytorch.outputs import judge_outputs, tied_inputs, trace_outputs  # noqa: E402
 from ml_adapters.pytorch.rehearsal import audit  # noqa: E402
 from ml_adapters.pytorch.releases import ModuleRelease, open_release, release  # noqa: E402
 from ml_adapters.pytorch.suspects import margin_certificate, trace  # noqa: E402
@@ -18,6 +18,7 @@ __all__ = [
     "margin_certificate",
     "open_release",
     "release",
+    "tied_inputs",
     "trace",
     "trace_outputs",
 ]

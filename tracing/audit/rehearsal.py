@@ -51,11 +51,22 @@ def audit_model(
 ) -> Audit:
     """Audit the release that `Registry.release` would make of `state` with the same options."""
     public = None if parent is None else as_model(parent)
+    release = trial_release(state, colluders, capacity, exclude, public, strength)
+    return audit_release(release, parent=public, attacks=attacks)
+
+
+def trial_release(
+    state: ModelLike,
+    colluders: int,
+    capacity: int,
+    exclude: Sequence[str],
+    public: Model | None,
+    strength: float,
+) -> KeyedRelease:
     source = state.path if isinstance(state, ModelFile) else None
     plan = spread_plan(plan_scheme(capacity, colluders), exclude, strength, public, source)
     key = secrets.token_bytes(KEY_BYTES)
-    release = KeyedRelease.in_memory(as_model(state), [plan], key, capacity)
-    return audit_release(release, parent=public, attacks=attacks)
+    return KeyedRelease.in_memory(as_model(state), [plan], key, capacity)
 
 
 def audit_release(

@@ -28,7 +28,7 @@ class _Matrix:
     source: str  # its name in the base
     site: Site | None
     names: list[str] = field(default_factory=list)  # in the module
-    gains: Array | None = None  # under the current reference
+    gains: Tensor | None = None  # under the current reference
 
 
 class Network:
@@ -63,9 +63,23 @@ class Network:
                 amplitudes = np.outer(site.rows, site.columns) if site else np.zeros_like(values)
                 weights = Weights(tuple(matrix.names), values, amplitudes, bool(site), layers)
                 if altered := REFERENCES[reference](weights):
-                    values, matrix.gains = altered[0], altered[1].astype(np.float16)
+                    values = altered[0]
+                    if site:
+                        matrix.gains = torch.from_numpy(altered[1]).to(self.device, torch.bfloat16)
             matrix.tensor.copy_(as_tensor(values).view(matrix.tensor.shape))
         self.reference = reference
+
+    @contextmanager
+    def holding(self, copy: Model) -> Iterator[None]:
+        """Take the weights of a throwaway copy for a while."""
+        self._load(copy)
+        yield
+        self._load(self.carrier.context.base)
+
+    @torch.no_grad()
+    def _load(self, model: Model) -> None:
+        for matrix in self._matrices:
+            matrix.tensor.copy_(as_tensor(model[matrix.source]))
 
     def pull_back(self, outputs: Tensor, residuals: Tensor) -> None:
         """Add J^T r to the gradient."""
@@ -81,11 +95,11 @@ class Network:
         total = None
         for matrix in self._marked.get(site.start, ()):
             if matrix.tensor.grad is not None:
-                gradient = matrix.tensor.grad.cpu().numpy().reshape(site.shape)
+                gradient = matrix.tensor.grad
                 if matrix.gains is not None:
-                    gradient = gradient * widen(matrix.gains).reshape(site.shape)
+                    gradient = gradient * matrix.gains.view(gradient.shape)
                 total = gradient if total is None else total + gradient
-        return total
+        return None if total is None else total.cpu().numpy()
 
 
 def _find_matrices(module: nn.Module, carrier: SpreadCarrier) -> list[_Matrix]:

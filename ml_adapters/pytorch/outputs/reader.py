@@ -1,6 +1,7 @@
 """Turn batches of a suspect's answers into a readout of the default mark."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
@@ -8,13 +9,25 @@ from ml_adapters.pytorch.outputs.network import Network
 from ml_adapters.pytorch.outputs.residuals import Batch, Comparison, calibrate
 from tracing.carriers.interface import Coverage, Readout
 from tracing.carriers.spread.gradients import read_gradient
-from tracing.carriers.spread.references import FAMILIES, REFERENCES
+from tracing.carriers.spread.references import COARSE, FINE, REFERENCES
 from tracing.progress import track
 from zkcred.errors import MalformedInput
 
 RELATED = 0.9  # the fit below which finding no mark says nothing
-_CLEAN = {"numbers": 0.999, "top": 0.98, "sampled": 0.8}  # fits that no reference would better
-_SETTLED = 0.995  # a fit that ends the search
+# For each kind of answer, the fits below which the fine references are tried, and the coarse ones.
+_SEARCH_BELOW = {"numbers": (0.999999, 0.99), "top": (0.99, 0.98), "sampled": (0, RELATED)}
+_CHANCE = 0.02  # of a cost: a smaller difference between two may be luck
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    reference: str
+    comparison: Comparison
+    fit: float
+    cost: float
+
+    def beats(self, other: "_Candidate") -> bool:
+        return self.cost < other.cost - _CHANCE * abs(other.cost)
 
 
 class OutputReader:
@@ -30,30 +43,31 @@ class OutputReader:
         self._rows, self._closeness = 0, 0.0
         if notes is not None and not set(notes) <= REFERENCES.keys():
             raise MalformedInput(f"there is no reference {notes[0]!r}; upgrade zkcred")
-        self._comparison, fit, cost = self._try(notes[0] if notes else "")
-        kind = "numbers" if first[0].choices is None else "sampled" if first[0].sampled else "top"
-        if notes is None and fit < _CLEAN[kind]:
-            self._comparison = self._try(self._best_reference(cost))[0]
+        best = self._try(notes[0] if notes else "")
+        if notes is None:
+            best = self._search(best)
+        network.become(best.reference)
+        self._comparison = best.comparison
 
     @torch.no_grad()
-    def _try(self, reference: str) -> tuple[Comparison, float, float]:
+    def _try(self, reference: str) -> _Candidate:
         self._network.become(reference)
-        return calibrate((batch.run(self._network.module), batch) for batch in self._first)
+        runs = ((batch.run(self._network.module), batch) for batch in self._first)
+        return _Candidate(reference, *calibrate(runs))
 
-    def _best_reference(self, base_cost: float) -> str:
-        """Each family is followed for as long as it fits better, until one fits well."""
-        best, least = "", base_cost - _slack(base_cost)
-        for family in track(FAMILIES, "Trying references"):
-            previous, settled = base_cost, False
-            for name in family:
-                _, fit, cost = self._try(name)
-                if cost < least:
-                    best, least, settled = name, cost, fit >= _SETTLED
-                if cost > previous + _slack(previous):
-                    break
-                previous = cost
-            if settled:
-                break
+    def _search(self, base: _Candidate) -> _Candidate:
+        """Each family is followed for as long as it fits no worse."""
+        first, best = self._first[0], base
+        kind = "numbers" if first.choices is None else "sampled" if first.sampled else "top"
+        for families, below in zip((FINE, COARSE), _SEARCH_BELOW[kind], strict=True):
+            for family in track(families if best.fit < below else [], "Trying references"):
+                previous = base
+                for candidate in map(self._try, family):
+                    if candidate.beats(best):
+                        best = candidate
+                    if previous.beats(candidate):
+                        break
+                    previous = candidate
         return best
 
     def add(self, batch: Batch) -> None:
@@ -64,7 +78,7 @@ class OutputReader:
 
     @property
     def fit(self) -> float:
-        return self._comparison.fit(self._closeness / self._rows) if self._rows else 0
+        return self._comparison.fit(self._closeness / self._rows, self._rows) if self._rows else 0
 
     def readout(self, unit: str, total: int, *, doubted: bool = False) -> Readout:
         """Of all that was added so far, out of `total` answers.
@@ -73,10 +87,11 @@ class OutputReader:
         """
         carrier, reference = self._network.carrier, self._network.reference
         coverage = Coverage(unit, self._rows, total, self.fit, (reference,) if reference else ())
-        gradient_of, related = self._network.gradient_of, self.fit >= RELATED and not doubted
-        return read_gradient(carrier.context, carrier.sites, gradient_of, coverage, related)
-
-
-def _slack(cost: float) -> float:
-    """A smaller difference between two costs may be chance."""
-    return 0.02 * abs(cost)
+        return read_gradient(
+            carrier.context,
+            carrier.sites,
+            self._network.gradient_of,
+            coverage,
+            related=self.fit >= RELATED and not doubted,
+            levelled=self._first[0].choices is None,
+        )

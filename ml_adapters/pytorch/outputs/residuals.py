@@ -18,6 +18,7 @@ _TINY = 1e-30
 _ROUNDING_STEPS = 30  # a rounded probability of fewer steps has too coarse a logarithm
 _CONTENDERS = 32  # classes that a greedy choice is fitted on
 _WORST_CHOICE = 8  # nats; no answer counts as more surprising than this
+_LUCK = 5  # nats: nearly three times the deviation of one sampled token's surprise
 _CLEAR_GAIN = 4  # nats, for another temperature than the one that was asked for
 
 
@@ -42,8 +43,8 @@ class Compared:
 class Comparison(Protocol):
     def compare(self, outputs: Tensor, batch: Batch) -> Compared: ...
 
-    def fit(self, closeness: float) -> float:
-        """From 0 to 1, given the mean closeness."""
+    def fit(self, closeness: float, rows: int) -> float:
+        """From 0 to 1, given the mean closeness of so many rows."""
 
 
 Run: TypeAlias = tuple[Tensor, Batch]
@@ -60,7 +61,7 @@ def calibrate(runs: Iterable[Run]) -> tuple[Comparison, float, float]:
         comparison, surprise = _choice_comparison(kept)
     closeness = _mean_closeness(comparison, kept)
     cost = -closeness if kept[0][1].numbers is not None else surprise
-    return comparison, comparison.fit(closeness), cost
+    return comparison, comparison.fit(closeness, sum(len(outputs) for outputs, _ in kept)), cost
 
 
 def _kept(outputs: Tensor, batch: Batch) -> Run:
@@ -146,7 +147,7 @@ class _NumberComparison:
         closeness = -(errors / powers + 1e-12).log()[powers > 0]
         return Compared(outputs, residuals * weights[:, None], closeness)
 
-    def fit(self, closeness: float) -> float:
+    def fit(self, closeness: float, rows: int) -> float:
         """The share of a typical row's power that the base explains."""
         return -math.expm1(-max(closeness, 0))
 
@@ -205,17 +206,22 @@ class _ChoiceComparison:
             closeness = (logits.gather(1, choices)[:, 0] - logits.amax(1)).exp()
         return Compared(outputs, residuals, closeness)
 
-    def fit(self, closeness: float) -> float:
+    def fit(self, closeness: float, rows: int) -> float:
         """A choice's likelihood under the base, over that of one which the base would make."""
-        return math.exp(min(closeness, 0)) if self.sampled else closeness
+        if self.sampled:
+            return math.exp(min(closeness + _LUCK / math.sqrt(rows), 0))
+        return closeness
+
+
+def class_logits(outputs: Tensor) -> Tensor:
+    """A single output is the log-odds of the second of two classes."""
+    return torch.cat([torch.zeros_like(outputs), outputs], 1) if outputs.shape[1] == 1 else outputs
 
 
 def _answered(outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
     assert batch.choices is not None
-    if outputs.shape[1] == 1:  # the odds of the second class
-        outputs = torch.cat([torch.zeros_like(outputs), outputs], 1)
     given = batch.choices >= 0
-    return outputs[given], batch.choices[given, None]
+    return class_logits(outputs)[given], batch.choices[given, None]
 
 
 def _choice_comparison(runs: Sequence[Run]) -> tuple[_ChoiceComparison, float]:

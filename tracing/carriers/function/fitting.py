@@ -49,7 +49,7 @@ def fit(
     logits = references.base(inputs)[1]
     doubtful_first = np.argsort(softmax(logits.astype(np.float64)).max(axis=1), kind="stable")
     probes, logits = inputs[doubtful_first], logits[doubtful_first]
-    ends, blends = _boundary(references, probes, logits)
+    ends, blends = boundary(lambda some: references.base(some)[1], probes, logits, _LABEL_PROBES)
     on_boundary = blend(probes, ends, blends)
     arrays = changes.arrays()
     arrays |= {"probes": probes, "edge.ends": ends, "edge.blends": blends}
@@ -63,7 +63,9 @@ def fit(
     return Fitted(msgspec.to_builtins(settings), arrays)
 
 
-def _boundary(references: References, probes: Array, logits: Array) -> tuple[Array, Array]:
+def boundary(
+    logits_of: Callable[[Array], Array], probes: Array, logits: Array, most: int
+) -> tuple[Array, Array]:
     """Pairs of probes, and the blend of each pair at which the base's top label changes.
 
     There the mark alone decides a copy's label. Each probe is paired with one of its runner-up
@@ -78,11 +80,11 @@ def _boundary(references: References, probes: Array, logits: Array) -> tuple[Arr
         for start, label in enumerate(top[:, 1])
         if turn < len(members.get(label, ()))
     )
-    ends = np.array(list(islice(pairs, _LABEL_PROBES)), np.int32).reshape(-1, 2)
+    ends = np.array(list(islice(pairs, most)), np.int32).reshape(-1, 2)
     blends = np.full(len(ends), 0.5, np.float32)
     if not len(ends):
         return ends, blends
     for step in range(2, _BISECTIONS + 2):
-        same = references.base(blend(probes, ends, blends))[1].argmax(axis=1) == top[ends[:, 0], 0]
+        same = logits_of(blend(probes, ends, blends)).argmax(axis=1) == top[ends[:, 0], 0]
         blends += np.where(same, 2.0**-step, -(2.0**-step))
     return ends, blends

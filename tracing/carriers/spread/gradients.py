@@ -22,9 +22,14 @@ def read_gradient(
     sites: Sequence[Site],
     gradient_of: Callable[[Site], Floats | None],
     coverage: Coverage,
+    *,
     related: bool,
+    levelled: bool,
 ) -> Readout:
-    """The values have no scale of their own. A site without a gradient is left out."""
+    """The values have no scale of their own. A site without a gradient is left out.
+
+    It should be `levelled` for exact numbers, but not where each answer is mostly chance.
+    """
     sums = PartSums(context.key, context.length, sites, bands=1)
     for site in sites:
         gradient = gradient_of(site)
@@ -35,7 +40,8 @@ def read_gradient(
         power = np.einsum("ij,ij->i", evidence, evidence).sum(dtype=np.float64) / site.size
         if not 0 < power < np.inf:
             continue
-        evidence *= np.float32(power**-_LEVELLING)
+        if levelled:
+            evidence *= np.float32(power**-_LEVELLING)
         found = np.zeros((2, context.length))
         for rows in chunks(site.shape):
             start, part = site.start + rows.start * site.shape[1], evidence[rows]

@@ -41,6 +41,7 @@ class Weights:
 
 # The means and the gains, or None for a matrix that is left as it is.
 Reference: TypeAlias = Callable[[Weights], tuple[Floats, Floats] | None]
+Family: TypeAlias = dict[str, Reference]  # by name, from the mildest on
 
 
 def count_layers(names: Sequence[str]) -> int:
@@ -147,28 +148,25 @@ def _inner_only(reference: Reference, weights: Weights) -> tuple[Floats, Floats]
     return reference(weights) if weights.marked else None
 
 
-def _families() -> list[dict[str, Reference]]:
-    """Each family lists its references from the mildest on."""
-    types = {
-        "Q8_0": quantisers.q8_0,
-        "Q5_0": quantisers.q5_0,
-        "Q4_K_M": quantisers.q4_k,
-        "Q4_0": quantisers.q4_0,
-    }
-    plain: list[dict[str, Reference]] = [
-        {"int8 rounding": partial(_integers, 8)},
-        {"int4 rounding": partial(_integers, 4)},
-        {f"{share}% pruning": partial(_pruned, share / 100) for share in range(10, 100, 10)},
-    ]
-    inner: list[dict[str, Reference]] = [
-        {f"{name} of inner layers": partial(_inner_only, each) for name, each in family.items()}
-        for family in plain
-    ]
-    gguf: list[dict[str, Reference]] = [
-        {f"{name} rounding": partial(_gguf, quantiser)} for name, quantiser in types.items()
-    ]
-    return [*gguf, *plain, *inner]
+def _gguf_type(name: str, quantiser: Quantiser) -> Family:
+    return {f"{name} rounding": partial(_gguf, quantiser)}
 
 
-FAMILIES = _families()
-REFERENCES = {name: reference for family in FAMILIES for name, reference in family.items()}
+def _whole_and_inner(family: Family) -> list[Family]:
+    inner = {f"{name} of inner layers": partial(_inner_only, each) for name, each in family.items()}
+    return [family, dict(inner)]
+
+
+# Those that change the outputs about as much as the mark does, and those that change them more.
+FINE = [
+    _gguf_type("Q8_0", quantisers.q8_0),
+    *_whole_and_inner({"int8 rounding": partial(_integers, 8)}),
+]
+COARSE = [
+    _gguf_type("Q5_0", quantisers.q5_0),
+    _gguf_type("Q4_K_M", quantisers.q4_k),
+    _gguf_type("Q4_0", quantisers.q4_0),
+    *_whole_and_inner({"int4 rounding": partial(_integers, 4)}),
+    *_whole_and_inner({f"{n}% pruning": partial(_pruned, n / 100) for n in range(10, 100, 10)}),
+]
+REFERENCES = {name: each for family in (*FINE, *COARSE) for name, each in family.items()}

@@ -1,0 +1,218 @@
+"""The default mark is traced from what a copy of any module gives for any inputs."""
+
+from copy import deepcopy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import tracing
+from ml_adapters import pytorch
+from ml_adapters.pytorch.outputs import arrays
+from tests.registries import names, seeded_registry
+from tests.seeds import shifted
+from tracing import attacks
+from zkcred.arrays import as_model
+from zkcred.errors import InvalidEvidence, MalformedInput, UnsupportedModel
+
+CLASSES = 40
+
+
+def network(seed=0, outputs=CLASSES):
+    torch.manual_seed(shifted(seed))
+    widths = [(64, 384), (384, 384), (384, 384), (384, outputs)]
+    layers = [nn.Linear(*pair, bias=False) for pair in widths]
+    for layer in layers:
+        nn.init.kaiming_normal_(layer.weight)
+    return nn.Sequential(
+        *(part for layer in layers[:-1] for part in (layer, nn.Tanh())), layers[-1]
+    )
+
+
+class Leak:
+    def __init__(self, path, module, strength=0.25):
+        self.module, self.registry = module, seeded_registry(path)
+        self.registry.enroll_many(["alice", "bob", "carol"])
+        release = self.registry.release(module.state_dict(), name="v1", strength=strength)
+        self.copies = {name: release.issue(name) for name in ("alice", "bob", "carol")}
+        self.inputs = torch.randn(400, 64)
+
+    def served(self, weights=None):
+        suspect = deepcopy(self.module).requires_grad_(False)
+        weights = self.copies["bob"] if weights is None else weights
+        suspect.load_state_dict({name: pytorch.as_tensor(value) for name, value in weights.items()})
+        return suspect
+
+    def trace(self, outputs, inputs=None, module=None, **options):
+        inputs = self.inputs[: len(outputs)] if inputs is None else inputs
+        module = self.module if module is None else module
+        return pytorch.trace_outputs(
+            self.registry, module, inputs, outputs, release="v1", **options
+        )
+
+
+@pytest.fixture
+def leak(tmp_path):
+    return Leak(tmp_path / "reg", network())
+
+
+def top(values, count):
+    return values.where(values >= values.topk(count).values[:, -1:], torch.nan)
+
+
+FORMS = {
+    "logits": lambda z: z,
+    "log-probabilities at a temperature": lambda z: (z / 0.7).log_softmax(1),
+    "top 5 probabilities": lambda z: top(z.softmax(1), 5),
+    "percentages": lambda z: 100 * z.softmax(1),
+    "rounded probabilities": lambda z: z.softmax(1).round(decimals=4),
+    "sigmoids": lambda z: z.sigmoid(),
+    "unit vectors": lambda z: nn.functional.normalize(z),
+    "logits with masked classes": lambda z: top(z, 10).nan_to_num(-1e9),
+    "logits with a few wild rows": lambda z: (
+        z + 50 * torch.randn_like(z) * (torch.rand(len(z), 1) < 0.05)
+    ),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_of_numbers_names_the_owner(leak, form):
+    finding = leak.trace(FORMS[form](leak.served()(leak.inputs)))
+    assert [(each.name, each.basis) for each in finding.accused] == [("bob", "copy-or-answers")]
+    assert finding.readings[0].coverage.fit > 0.98
+
+
+def test_colluders_are_named_and_the_base_names_nobody(leak):
+    pooled = attacks.average(list(leak.copies.values()))
+    assert names(leak.trace(leak.served(pooled)(leak.inputs)).accused) == sorted(leak.copies)
+    assert leak.trace(leak.module(leak.inputs)).verdict == "no-certified-evidence"
+
+
+def test_the_modules_own_weights_play_no_part_and_stay_as_they_are(leak):
+    """Were alice's copy taken for the base, her inverted mark would be in every residual."""
+    alices = leak.served(leak.copies["alice"]).train()
+    with torch.inference_mode():
+        finding = leak.trace(leak.module(leak.inputs), module=alices)
+    assert finding.verdict == "no-certified-evidence"
+    assert alices.training
+    assert all(np.array_equal(v, leak.copies["alice"][k]) for k, v in alices.state_dict().items())
+
+
+def test_labels_at_ties_name_the_owner(leak):
+    ties = pytorch.tied_inputs(leak.registry, leak.module, leak.inputs, release="v1", count=1500)
+    labels = leak.served()(torch.from_numpy(ties)).argmax(1)
+    labels[::10] = -1
+    assert names(leak.trace(labels, ties).accused) == ["bob"]
+
+
+@pytest.mark.parametrize(
+    ("change", "reference"),
+    [
+        (lambda copy: attacks.quantised(copy, 4), "int4 rounding"),
+        (lambda copy: attacks.pruned(copy, 0.7), "70% pruning"),
+    ],
+)
+def test_a_changed_copy_is_read_against_the_base_changed_alike_and_judged(
+    leak, tmp_path, change, reference
+):
+    finding = leak.trace(leak.served(change(leak.copies["bob"]))(leak.inputs))
+    assert names(finding.accused) == ["bob"]
+    assert finding.readings[0].coverage.notes == (reference,)
+    leak.registry.evidence(finding.case, tmp_path / "evidence")
+    head = leak.registry.head()
+    ruling = pytorch.judge_outputs(tmp_path / "evidence", network(seed=9), head=head)
+    assert names(ruling.accused) == ["bob"]
+    with pytest.raises(InvalidEvidence):
+        pytorch.judge_outputs(
+            tmp_path / "evidence", leak.module, head=head, forward=lambda m, x: m(x.flip(1))
+        )
+
+
+def test_ties_follow_a_pruned_suspect(leak):
+    suspect = leak.served(attacks.pruned(leak.copies["bob"], 0.7))
+    options = {"release": "v1", "count": 2000, "labels": suspect(leak.inputs).argmax(1)}
+    ties = pytorch.tied_inputs(leak.registry, leak.module, leak.inputs, **options)
+    assert names(leak.trace(suspect(torch.from_numpy(ties)).argmax(1), ties).accused) == ["bob"]
+
+
+def test_a_single_output_is_enough(tmp_path):
+    leak = Leak(tmp_path / "reg", network(outputs=1))
+    inputs = torch.randn(3000, 64)
+    assert names(leak.trace(leak.served()(inputs)[:, 0].sigmoid(), inputs).accused) == ["bob"]
+
+
+def test_a_wrapper_with_keywords_and_a_sequence_of_outputs_is_traced(leak):
+    class Wrapper(nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, left, right):
+            return {"logits": self.inner(torch.cat([left, right], -1))}
+
+    inputs = dict(zip(["left", "right"], leak.inputs.view(40, 10, 64).chunk(2, -1), strict=True))
+    outputs = Wrapper(leak.served())(**inputs)["logits"]
+    assert names(leak.trace(outputs, inputs, Wrapper(leak.module)).accused) == ["bob"]
+
+
+def test_the_size_of_a_batch_does_not_change_the_score(leak, tmp_path, monkeypatch):
+    outputs = leak.served()(leak.inputs)
+    whole = leak.trace(outputs)
+    assert leak.trace(outputs).case == whole.case
+    monkeypatch.setattr(arrays, "_BATCH_VALUES", 64 * 7)
+    in_parts = leak.trace(outputs, budget="9.9e-7")
+    assert in_parts.case != whole.case
+    assert in_parts.accused[0].score == pytest.approx(whole.accused[0].score, rel=0.01)
+
+
+def test_answers_that_do_not_fit_are_an_error_and_cost_nothing(leak):
+    left, outputs = leak.registry.budget_left(), leak.served()(leak.inputs)
+    for wrong in (outputs.flip(0), outputs.flip(0).argmax(1), network(seed=3)(leak.inputs)):
+        with pytest.raises(UnsupportedModel, match=r"do not fit.*order"):
+            leak.trace(wrong)
+    assert leak.registry.budget_left() == left
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "words"),
+    [
+        ((5, 64), np.zeros((4, CLASSES)), "each input needs its output"),
+        ((0, 64), np.zeros((0, CLASSES)), "each input needs its output"),
+        ((5, 64), np.zeros((5, 7)), "put NaN"),
+        ((5, 63), np.zeros((5, CLASSES)), "does not take these inputs"),
+        ((5, 64), np.full(5, CLASSES), "a label is a whole number"),
+        ((5, 64), np.full(5, -1), "all gaps"),
+        ((5, 64), np.full((5, CLASSES), np.nan), "no two numbers"),
+    ],
+)
+def test_malformed_arrays_are_refused_with_the_cause(leak, inputs, outputs, words):
+    with pytest.raises(MalformedInput, match=words):
+        leak.trace(outputs, torch.randn(inputs))
+
+
+def test_a_module_of_another_shape_or_without_gradients_is_refused(leak):
+    outputs = leak.served()(leak.inputs)
+    with pytest.raises(UnsupportedModel, match="does not fit"):
+        leak.trace(outputs, module=network(outputs=3))
+    with pytest.raises(UnsupportedModel, match="no gradient"):
+        leak.trace(outputs, forward=lambda module, x: module(x).detach())
+
+
+def test_a_pretrained_class_gets_the_base_through_its_own_loader(tmp_path):
+    import transformers
+
+    torch.manual_seed(shifted(0))
+    config = transformers.GPT2Config(n_embd=96, n_layer=2, n_head=4, vocab_size=100)
+    module = transformers.GPT2LMHeadModel(config).eval()
+    registry = seeded_registry(tmp_path / "reg")
+    registry.enroll_many(["alice", "bob"])
+    release = registry.release(
+        as_model(module.transformer.state_dict()), name="v1"
+    )  # no prefix, no head
+    copy = {name: pytorch.as_tensor(value) for name, value in release.issue("alice").items()}
+    module.transformer.load_state_dict(copy)
+    tokens = torch.randint(100, (4, 16))
+    finding = pytorch.trace_outputs(registry, module, tokens, module(tokens).logits, release="v1")
+    assert finding.verdict == tracing.Verdict.ATTRIBUTE
+    assert names(finding.accused) == ["alice"]
