@@ -23,7 +23,7 @@ _SAMPLE = 251  # values by which a tensor is recognised
 
 
 @dataclass
-class _Matrix:
+class _HeldMatrix:
     tensor: Tensor
     source: str  # its name in the base
     site: Site | None
@@ -37,7 +37,7 @@ class Network:
     def __init__(self, module: nn.Module, carrier: SpreadCarrier) -> None:
         self.module, self.carrier = module.requires_grad_(False), carrier
         self._matrices = _find_matrices(module, carrier)
-        self._marked: dict[int, list[_Matrix]] = {}  # by the start of their site
+        self._marked: dict[int, list[_HeldMatrix]] = {}  # by the start of their site
         for matrix in self._matrices:
             if matrix.site:
                 self._marked.setdefault(matrix.site.start, []).append(matrix)
@@ -102,19 +102,19 @@ class Network:
         return None if total is None else total.cpu().numpy()
 
 
-def _find_matrices(module: nn.Module, carrier: SpreadCarrier) -> list[_Matrix]:
+def _find_matrices(module: nn.Module, carrier: SpreadCarrier) -> list[_HeldMatrix]:
     base = carrier.context.base
     site_of = {name: site for site in carrier.sites for name in site.names}
     sources = {}
     for name, spec in sorted(describe(base).items(), key=lambda pair: pair[0] in site_of):
         if is_float(spec.dtype) and len(spec.shape) > 1 and spec.size:
             sources[spec.shape, widen(_sampled(base[name])).tobytes()] = name
-    matrices: dict[int, _Matrix] = {}
+    matrices: dict[int, _HeldMatrix] = {}
     for name, tensor in module.state_dict(keep_vars=True).items():
         if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.numel():
             sample = _sampled(tensor.detach()).cpu().numpy().tobytes()
             if source := sources.get((tuple(tensor.shape), sample)):
-                found = _Matrix(tensor, source, site_of.get(source))
+                found = _HeldMatrix(tensor, source, site_of.get(source))
                 matrices.setdefault(id(tensor), found).names.append(name)
     return list(matrices.values())
 
