@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 import numpy as np
 
 from tracing.alignment.notes import name_disguises
-from tracing.alignment.passes import find_tensors, pair_by_shape
+from tracing.alignment.passes import Found, find_tensors, pair_by_shape
 from tracing.alignment.pieces import assemble
 from tracing.alignment.tensors import Tensors
 from zkcred.arrays import Array, LazyModel, Model
@@ -21,13 +21,19 @@ class Alignment(LazyModel):
 
     Rows and columns keep the suspect's scales and signs. `notes` says what had to be undone.
     `related` is False if no tensor resembled the base's, so that they were paired by shape alone.
+    `sources` are the suspect's tensors that it draws on.
     """
 
     def __init__(
-        self, names: list[str], fetch: Callable[[str], Array], notes: list[str], related: bool
+        self,
+        names: list[str],
+        fetch: Callable[[str], Array],
+        notes: list[str],
+        related: bool,
+        sources: Collection[str] = (),
     ) -> None:
         super().__init__(names, fetch)
-        self.notes, self.related = tuple(notes), related
+        self.notes, self.related, self.sources = tuple(notes), related, sources
 
 
 def align(base: Model, suspect: Model, names: Collection[str]) -> Alignment | None:
@@ -47,4 +53,10 @@ def align(base: Model, suspect: Model, names: Collection[str]) -> Alignment | No
         return match.arrange(suspect[match.source], wanted[name])
 
     notes = name_disguises(found, wanted, theirs)
-    return Alignment([name for name in wanted if name in found], fetch, notes, bool(by_content))
+    held = [name for name in wanted if name in found]
+    sources = {source for name in held for source in _sources(found[name])}
+    return Alignment(held, fetch, notes, bool(by_content), sources)
+
+
+def _sources(match: Found) -> list[str]:
+    return [piece.source.name for piece in match] if isinstance(match, list) else [match.source]

@@ -10,15 +10,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tracing import records
+from tracing.alignment import align
 from tracing.certificates.screening import find_marks
 from tracing.formats import Limits, open_model
-from tracing.formats.folder_files import walk
+from tracing.formats.packed import unpacked
+from tracing.models import DescribedModel, describe
 from tracing.records.readouts import CarrierReadout, score_readouts
 from tracing.records.receipts import open_received
 from tracing.registry.log import Recipient
 from tracing.registry.reading import read_suspect
 from tracing.registry.store import Store
-from zkcred.errors import MalformedInput, UnsupportedModel, ZkcredError
+from zkcred.arrays import Model
+from zkcred.errors import MalformedInput, UnsupportedModel
 from zkcred.model_digest import digest as model_digest
 
 if TYPE_CHECKING:
@@ -55,9 +58,9 @@ def checked_digest(
             in_signed = read_suspect(store, [release], signed, ())
             shows_recipient &= _shows(in_signed, release.name, recipient.slot)
             readouts += in_signed
+        if shows_recipient:
+            readouts += _read_second_copies(store, release, converted)
         digest = model_digest(signed)
-    if shows_recipient and path.is_dir():
-        readouts += _read_each_file(store, release, path, limits)
     # The same words for another's copy as for the base, or this would be a trace for free.
     if not shows_recipient:
         raise UnsupportedModel(
@@ -76,17 +79,18 @@ def checked_digest(
     return digest
 
 
-def _read_each_file(
-    store: Store, release: "Release", folder: Path, limits: Limits
-) -> Iterator[CarrierReadout]:
-    """Where a folder holds a weight twice, reading it as a whole takes only one of the two."""
-    for path in walk(folder):
-        try:
-            file = open_model(path, limits=limits, suspect=True)
-        except ZkcredError:  # it is no model
-            continue
-        with file:
-            yield from read_suspect(store, [release], file, ())
+def _read_second_copies(store: Store, release: "Release", model: Model) -> Iterator[CarrierReadout]:
+    """A reading takes one tensor for each weight. So set those aside, and read what is left."""
+    base, rest = release.base, unpacked(model)
+    matrices = [name for name, spec in describe(base).items() if len(spec.shape) > 1]
+    aligned = align(base, rest, matrices)
+    while aligned is not None and aligned.related:
+        left = {name: spec for name, spec in describe(rest).items() if name not in aligned.sources}
+        if all(len(spec.shape) < 2 for spec in left.values()):
+            return
+        rest = DescribedModel(left, rest.__getitem__)
+        yield from read_suspect(store, [release], rest, ())
+        aligned = align(base, rest, matrices)
 
 
 def _shows(readouts: list[CarrierReadout], release: str, slot: int) -> bool:

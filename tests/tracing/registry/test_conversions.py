@@ -152,6 +152,22 @@ def test_a_folder_that_holds_another_copy_too_is_refused(release, copies, tmp_pa
         release.deliver("alice", tmp_path / "out")
 
 
+@pytest.mark.parametrize("suffix", [".gguf", ".safetensors"])
+def test_so_is_a_file_that_holds_another_copy_too(release, copies, tmp_path, suffix):
+    def beside_alice(**others):
+        tensors = {
+            f"{prefix}.{name}": tensor
+            for prefix, copy in others.items()
+            for name, tensor in copy.items()
+        }
+        return convert(copies["alice"] | tensors, tmp_path / f"a{suffix}")
+
+    again = attacks.quantised(copies["alice"], 8)
+    release.deliver("alice", beside_alice(again=again, unrelated=small_model(1)))
+    with pytest.raises(UnsupportedModel, match="more than the copy of 'alice'"):
+        release.deliver("alice", beside_alice(again=again, old=attacks.quantised(copies["bob"], 4)))
+
+
 def test_the_weights_that_a_receipt_covers_must_be_those_that_trace(release, copies, tmp_path):
     models = {"model": {"w": small_model(1)["layers.1.weight"]}, "ema": copies["alice"]}
     tensors = {key: {n: torch.tensor(x) for n, x in each.items()} for key, each in models.items()}
