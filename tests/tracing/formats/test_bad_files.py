@@ -5,8 +5,8 @@ import onnx
 import pytest
 import torch
 
+from benchmarks.support.packers import write_ctranslate2
 from tests.tracing.formats.exports import perceptron, write_gguf
-from tests.tracing.formats.packed.packers import write_ctranslate2
 from tracing import open_model, write_model
 from zkcred.errors import ZkcredError
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import tracing
+from benchmarks.support import packers
 from tests.registries import names, seeded_registry
-from tests.tracing.formats.packed import packers
 from tests.tracing.formats.samples import sharded
 from zkcred.errors import UnsupportedModel
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.tracing.formats.packed import packers
+from benchmarks.support import packers
 from tests.tracing.formats.samples import read
 from tracing.formats import describe
 from tracing.formats.packed import unpacked, unread_packing

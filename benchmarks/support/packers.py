@@ -17,12 +17,10 @@ FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6
 
 def in_words(codes, bits, dtype=np.int32):
     """Each row as one long number, with its first code lowest."""
-    size = -(-codes.shape[-1] * bits // 32) * 4
-    rows = [
-        sum(code << (bits * place) for place, code in enumerate(row)).to_bytes(size, "little")
-        for row in codes.reshape(-1, codes.shape[-1]).astype(int).tolist()
-    ]
-    return np.frombuffer(b"".join(rows), dtype).reshape(*codes.shape[:-1], -1)
+    digits = np.unpackbits(codes.astype(np.uint8)[..., None], -1, bits, "little")
+    digits = digits.reshape(*codes.shape[:-1], -1)
+    padding = [(0, 0)] * (codes.ndim - 1) + [(0, -digits.shape[-1] % 32)]
+    return np.ascontiguousarray(np.packbits(np.pad(digits, padding), -1, "little")).view(dtype)
 
 
 def nearest(values, levels):
