@@ -36,6 +36,7 @@ _UNQUANTISED = {
 _ROTARY = re.compile(r"blk\.\d+\.attn_([qk])\.(weight|bias)")
 # Where a block has its 16-bit floats, for the types that the gguf package makes big-endian.
 _HALVES = {"BF16": [0], "Q4_0": [0], "Q8_0": [0], "Q4_K": [0, 2], "Q6_K": [208]}
+_WEIGHTS_AT_ONCE = 1 << 17
 _VALUES_PER_SETTING = 4
 
 
@@ -193,11 +194,22 @@ def _load(
     if big_endian and array.size:
         array = _little_endian(array, kind)
     if kind.name not in _UNQUANTISED:
-        with np.errstate(all="ignore"):
-            array = parsed(gguf.dequantize, array, kind)
+        array = _dequantised(array, kind)
     if heads:
         array = array.reshape(heads, -1, 2, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
     return array
+
+
+@np.errstate(all="ignore")
+def _dequantised(stored: Array, kind: gguf.GGMLQuantizationType) -> Array:
+    """The gguf package takes 16 rows at a time, however short. So it is given a few long ones."""
+    weights, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    blocks, step = stored.reshape(-1, block_bytes), _WEIGHTS_AT_ONCE // weights
+    real = np.empty((len(blocks), weights), np.float32)
+    for first in range(0, len(blocks), step):
+        row = blocks[first : first + step].ravel()
+        real[first : first + step] = parsed(gguf.dequantize, row, kind).reshape(-1, weights)
+    return real.reshape(gguf.quant_shape_from_byte_shape(stored.shape, kind))
 
 
 def _little_endian(array: Array, kind: gguf.GGMLQuantizationType) -> Array:

@@ -40,7 +40,7 @@ def dequantise(stored: Array, scale: Array, zero_point: Array, axis: int, block:
         if values.size == 1:
             return values.reshape(())
         if block:
-            return values.take(np.arange(stored.shape[axis]) // block, axis)
+            return repeat_blocks(values, block, stored.shape[axis], axis)
         shape = [1] * stored.ndim
         shape[axis] = stored.shape[axis]
         return values.reshape(shape)
@@ -50,6 +50,12 @@ def dequantise(stored: Array, scale: Array, zero_point: Array, axis: int, block:
         real -= broadcastable(zero_point)
         real *= broadcastable(scale)
     return real
+
+
+def repeat_blocks(values: Array, block: int, length: int, axis: int) -> Array:
+    """Give each of `length` places on `axis` its block's value. The last block may be cut short."""
+    ends = np.minimum(np.arange(values.shape[axis] + 1) * min(block, length), length)
+    return values.repeat(np.diff(ends), axis)
 
 
 def unpack_bits(words: Array, bits: int) -> Array:
@@ -70,6 +76,7 @@ def unpack_bits(words: Array, bits: int) -> Array:
 
 def dequantise_levels(packed: Array, kind: str, scales: Array, block: int, size: int) -> Array:
     """bitsandbytes' four-bit form: `size` indices into 16 levels, the high half of a byte first."""
-    codes = np.stack(np.divmod(packed.ravel(), 16), axis=-1).ravel()[:size]
     levels = _LEVELS[kind].astype(np.float32)
-    return dequantise(levels[codes], scales.ravel(), np.zeros(()), 0, block)
+    by_byte = levels[np.stack(np.divmod(np.arange(256), 16), axis=-1)]
+    unscaled = by_byte.take(packed.ravel(), axis=0).ravel()[:size]
+    return dequantise(unscaled, scales.ravel(), np.zeros(()), 0, block)

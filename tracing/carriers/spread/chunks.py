@@ -3,12 +3,18 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
+
 from zkcred.threads import Job, Result, in_threads
 
 # Weights handled at a time. With more, the scratch arrays would leave the caches. With fewer,
 # threads would wait for the interpreter's lock between kernels.
 _CHUNK = 1 << 18
 _CHUNKS_PER_JOB = 4
+
+# glibc hands freed memory back to the system until it has seen a block this large freed (see
+# mallopt). Getting each tensor's scratch arrays anew would double the time to read a packed model.
+np.empty(30 << 20, np.uint8)
 
 
 def chunks(shape: tuple[int, int]) -> list[slice]:

@@ -80,7 +80,7 @@ def _awq(layer: StoredLayer, codes: str, scales: str, zeros: str) -> PackedWeigh
 
     def unpack(part: str) -> Array:
         fields = unpack_bits(layer[part], 4)
-        return fields.reshape(len(fields), -1, 8)[..., _AWQ_PLACES].reshape(fields.shape)
+        return fields.reshape(len(fields), -1, 8).take(_AWQ_PLACES, axis=-1).reshape(fields.shape)
 
     def load() -> Array:
         real = unpack(codes).astype(np.float32)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracing.formats.damage import Damage
+from tracing.formats.quantisation import repeat_blocks
 from tracing.models import DescribedModel, TensorSpec, dtype_named
 from zkcred.arrays import Array, Model
 
@@ -82,7 +83,7 @@ def per_weight(values: Array, shape: tuple[int, ...]) -> Array:
     values = values.reshape(counts)
     for axis, (count, length) in enumerate(zip(counts, shape, strict=True)):
         if 1 < count < length:
-            values = values.take(np.arange(length) // _block_length(length, count), axis)
+            values = repeat_blocks(values, _block_length(length, count), length, axis)
     return values
 
 
