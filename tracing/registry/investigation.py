@@ -18,22 +18,15 @@ from tracing.records.suspects import Answers, Transcript, answers_model, identif
 from tracing.registry.cases import shown_finding
 from tracing.registry.decision import NewCase
 from tracing.registry.log import Log
-from tracing.registry.parents import keep_study, known_parent
+from tracing.registry.new_parents import accept_parent
 from tracing.registry.reading import read_suspect, read_transcript
-from tracing.registry.refusals import screen
 from tracing.registry.release import Release
 from tracing.registry.store import Store
 from tracing.updates import is_adapter
 from zkcred.arrays import Model
 from zkcred.errors import BudgetSpent, MalformedInput, UnsupportedModel
-from zkcred.model_digest import digest
 
 _CHANCE_OF_A_MARK = 1e-7  # that an unrelated model follows the biases closely enough to be scored
-_MOST_UNNOTICED = 0.9  # of a mark, in a parent
-_MARKED_PARENT = (
-    "the parent carries the marks of {release}, so reading with it could point to an innocent; "
-    "give the public model that the base was fine-tuned from, never a copy or the suspect"
-)
 
 
 def investigate(
@@ -47,7 +40,7 @@ def investigate(
 ) -> Finding:
     if not releases:
         raise MalformedInput("this registry has no release to trace; see `zkcred release`")
-    public = "" if parent is None else _accept_parent(store, releases, parent)
+    public = "" if parent is None else accept_parent(store, releases, parent)
     readouts = _related(read_suspect(store, releases, suspect, answers, public), suspect)
     if suspect is None:
         identity = identify(answers_model(answers[0].answers), answers[0].path)
@@ -123,44 +116,6 @@ def _open_case(
             shown = shown_finding(store, log, releases, name)
     # A stored case may be of another file, of which the same was read.
     return msgspec.structs.replace(shown, suspect=identity)
-
-
-def _accept_parent(store: Store, releases: Sequence[Release], parent: Model) -> str:
-    """Screen, store and study a parent for each release that it fits, and return its digest."""
-    name = digest(parent).hex()
-    others = [release for release in releases if release.terms.base != name]
-    carriers = [(release, kind) for release in others for kind in release.kinds]
-    new = [each for each in carriers if not known_parent(store, *each, name)]
-    fitting = [each for each in new if each[0].carrier(each[1]).study_parent(parent) is not None]
-    if not fitting and len(new) == len(carriers):
-        raise UnsupportedModel(
-            "the parent fits no release, so nothing was traced or charged; "
-            "give the public model that the base was fine-tuned from, or no --parent"
-        )
-    if not fitting:
-        return name
-    with store.drafts() as drafts:
-        name = drafts.add_model(parent)
-        # Nothing will be built on this model, and it may be a suspect that was given by mistake.
-        # So a refusal demotes nobody.
-        with drafts.model(name) as stored:
-            unproven = [release for release in releases if release.terms.parent != name]
-            screen(store, unproven, stored, refusal=_MARKED_PARENT, remember=False)
-            shares = [_unnoticed(release, kind, stored, name) for release, kind in fitting]
-        drafts.keep()
-    for (release, kind), unnoticed in zip(fitting, shares, strict=True):
-        studied = release.carrier(kind).study_parent(store.model(name))
-        keep_study(store, release, kind, name, studied or {}, unnoticed)
-    return name
-
-
-def _unnoticed(release: Release, kind: str, parent: Model, name: str) -> float:
-    share = 0 if name == release.terms.parent else release.carrier(kind).unnoticed_in(parent)
-    if not share < _MOST_UNNOTICED:
-        raise UnsupportedModel(
-            _MARKED_PARENT.replace("carries", "may carry").format(release=release.name)
-        )
-    return share
 
 
 def _is_related(read: CarrierReadout) -> bool:

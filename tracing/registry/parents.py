@@ -9,7 +9,7 @@ from tracing.formats import ModelFile
 from tracing.formats.lora import named_parent
 from tracing.models import describe
 from tracing.registry.release import Release
-from tracing.registry.store import Store
+from tracing.registry.store import Drafts, Store
 from tracing.updates import is_adapter
 from zkcred.arrays import Model
 from zkcred.errors import UnsupportedModel
@@ -54,17 +54,18 @@ def own_parent(store: Store, release: Release, kind: str) -> Parent | None:
     if known := known_parent(store, release, kind, digest):
         return known
     studied = release.carrier(kind).study_parent(store.model(digest))
-    return None if studied is None else keep_study(store, release, kind, digest, studied)
-
-
-def keep_study(
-    store: Store, release: Release, kind: str, digest: str, studied: Model, unnoticed: float = 0
-) -> Parent | None:
-    """Store and log what a carrier made of a parent, which is itself stored already."""
+    if studied is None:
+        return None
     with store.drafts() as drafts:
         arrays = drafts.add_model(studied) if studied else ""
-        with store.writing() as log:
-            if not log.all(records.Studied, release=release.name, carrier=kind, parent=digest):
-                drafts.keep()
-                log.append(records.Studied(release.name, kind, digest, arrays, unnoticed))
+        log_study(store, drafts, records.Studied(release.name, kind, digest, arrays, 0))
     return known_parent(store, release, kind, digest)
+
+
+def log_study(store: Store, drafts: Drafts, study: records.Studied) -> None:
+    """Keep the drafts that a study names and log it, unless another process got there first."""
+    fields = {"release": study.release, "carrier": study.carrier, "parent": study.parent}
+    with store.writing() as log:
+        if not log.all(records.Studied, **fields):
+            drafts.keep()
+            log.append(study)

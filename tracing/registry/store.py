@@ -192,8 +192,16 @@ class Drafts:
 
     def add_model(self, model: Model) -> str:
         draft = self._scratch / "model.safetensors"
-        with digesting(model, "Storing") as (stream, hasher):
-            write_model(stream, None, draft)
+        hasher = ModelHasher()
+        with ticker("Storing", len(model)) as tick:
+
+            def fetch(name: str) -> Array:
+                array = model[name]
+                hasher.add(name, array)
+                tick()
+                return array
+
+            write_model(DescribedModel(describe(model), fetch), None, draft)
         return self._settle(draft, hasher.digest().hex())
 
     def add_layout(self, layout: Layout) -> str:
@@ -225,23 +233,6 @@ class Drafts:
                 draft.replace(self._home / draft.name)
         if drafts:
             sync(self._home)
-
-
-@contextmanager
-def digesting(
-    model: Model, description: str, like: Model | None = None
-) -> Iterator[tuple[Model, ModelHasher]]:
-    """A view of `model` that hashes each tensor as it streams by. `like` has the same shapes."""
-    hasher = ModelHasher()
-    with ticker(description, len(model)) as tick:
-
-        def fetch(name: str) -> Array:
-            array = model[name]
-            hasher.add(name, array)
-            tick()
-            return array
-
-        yield DescribedModel(describe(model if like is None else like), fetch), hasher
 
 
 def _registry_id(key: bytes) -> str:

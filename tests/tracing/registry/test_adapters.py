@@ -155,7 +155,7 @@ def test_an_innocents_merged_copy_is_refused_as_the_parent(registry, public, kno
 def test_the_judge_rejects_a_merged_copy_as_the_parent(registry, public, tmp_path):
     release = registry.release(fine_tunes.adapter(), name="v1")
     alice, bob = (fine_tunes.merged(public, release.issue(name)) for name in ("alice", "bob"))
-    with mock.patch("tracing.registry.investigation._unnoticed", return_value=0):
+    with mock.patch("tracing.registry.new_parents._unnoticed", return_value=0):
         finding = registry.trace(bob, parent=alice)
     assert "alice" in names(finding.accused)
     registry.evidence(finding.case, tmp_path / "evidence")

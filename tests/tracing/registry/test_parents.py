@@ -197,7 +197,7 @@ def test_the_judge_replays_a_case_with_its_parent(registry, copies, public, tmp_
 
 
 def test_the_judge_rejects_a_parent_with_the_accuseds_mark(registry, copies, tmp_path):
-    with mock.patch("tracing.registry.investigation.screen"):
+    with mock.patch("tracing.registry.new_parents.screen"):
         finding = registry.trace(copies["alice"], parent=copies["alice"])
     registry.evidence(finding.case, tmp_path / "evidence")
     with pytest.raises(InvalidEvidence, match="parent carries the mark of an accused"):
@@ -222,7 +222,7 @@ def test_a_trace_of_a_copy_in_the_parent_certifies_no_innocent(registry, public,
     release = registry.release(fine_tunes.fine_tune(public, TUNED + FROZEN), name="v1")
     alice, bob = release.issue("alice"), release.issue("bob")
     soup = {name: (1 - share) * public[name] + share * alice[name] for name in public}
-    with mock.patch("tracing.registry.investigation.screen"):
+    with mock.patch("tracing.registry.new_parents.screen"):
         as_adapter = registry.trace(attacks.extracted_adapter(bob, public, 8), parent=soup)
         in_weights = registry.trace(dict(attacks.extracted(bob, public, 2, 0)), parent=soup)
     assert names(as_adapter.accused) == names(in_weights.accused) == ["bob"]
@@ -260,6 +260,6 @@ def test_a_mark_in_one_matrix_of_the_parent_certifies_nobody(registry, public):
     base, name = fine_tunes.fine_tune(public, TUNED + FROZEN), TUNED[0]
     alice = registry.release(base, name="v1").issue("alice")
     blended = public | {name: 0.9 * public[name] + 0.1 * alice[name]}
-    with mock.patch("tracing.registry.investigation.screen"):
+    with mock.patch("tracing.registry.new_parents.screen"):
         finding = registry.trace(attacks.extracted_adapter(base, public, 8), parent=blended)
     assert (names(finding.accused), names(finding.leads)) == ([], ["alice"])
