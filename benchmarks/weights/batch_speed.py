@@ -1,6 +1,6 @@
 """Each copy of `issue --all`, against BLAKE3 on the same bytes, and copying and syncing the file.
 
-A batch is as many copies as fill 4 GB, and at most 100. Its time includes all that it prepares,
+A batch is as many copies as fill 4 GB, and at most 40. Its time includes all that it prepares,
 and the command's includes its start-up.
 """
 
@@ -22,7 +22,7 @@ from benchmarks.support.processes import watched_python
 from benchmarks.weights.spread_speed import MODELS
 from zkcred.outputs import sync
 
-_BATCH_BYTES, _MOST_COPIES = 4e9, 100
+_BATCH_BYTES, _MOST_COPIES = 4e9, 40
 
 
 def _wall_and_user(call: Callable[[], object]) -> tuple[float, float]:
@@ -84,7 +84,7 @@ def _measure(name: str, repeats: int) -> Iterator[Row]:
 
 
 def _cells(settings: Settings) -> dict[str, Cell]:
-    return {name: partial(_measure, name, settings.pick(3, 7)) for name in MODELS}
+    return {name: partial(_measure, name, settings.pick(2, 7)) for name in MODELS}
 
 
 EXPERIMENT = Experiment("Speed of a batch", _cells, [Table(note="Medians, for each copy.")])

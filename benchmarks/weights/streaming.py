@@ -1,6 +1,6 @@
 """Time and peak memory of the command line on sharded bf16 checkpoints of 400 MB and 4 GB.
 
-The checkpoints have Llama's shapes and random weights. They need about 17 GB in the temporary
+The checkpoints have Llama's shapes and random weights. They need about 9 GB in the temporary
 folder. The baseline loads and saves each shard with `safetensors.torch`, and syncs it as `issue`
 does. The commands' times are whole. The baseline's is given with and without its start-up.
 """
@@ -83,20 +83,22 @@ def _measure(size: str, repeats: int) -> list[Row]:
     with TemporaryDirectory() as scratch:
         base, registry, copy = (Path(scratch, name) for name in ("base", "registry", "copy"))
         make_checkpoint(base, LAYERS[size])
+        for _ in names:
+            cost, times = watched_python("-c", _LOAD_AND_SAVE, base, copy)
+            wall, cpu = json.loads(times)
+            runs["load and save"].append(cost | {"wall s": wall, "CPU s": cpu})
+            runs["load and save, with start-up"].append(cost)
+            shutil.rmtree(copy)
         zkcred("init", registry)
         zkcred("enroll", registry, *(f"--name={name}" for name in names))
         runs["release"] = [zkcred("release", registry, base, "--name=v1")[0]]
+        shutil.rmtree(base)
         for name in names:
             runs["issue"].append(zkcred("issue", registry, "v1", "--to", name, "-o", copy)[0])
             cost, finding = zkcred("trace", registry, copy, "--json")
             if [entry["name"] for entry in json.loads(finding)["accused"]] != [name]:
                 raise RuntimeError(f"the copy of {name} was not traced to its owner: {finding}")
             runs["trace"].append(cost)
-            shutil.rmtree(copy)
-            cost, times = watched_python("-c", _LOAD_AND_SAVE, base, copy)
-            wall, cpu = json.loads(times)
-            runs["load and save"].append(cost | {"wall s": wall, "CPU s": cpu})
-            runs["load and save, with start-up"].append(cost)
             shutil.rmtree(copy)
     return [
         {"size": size, "step": step}
