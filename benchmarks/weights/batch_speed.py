@@ -34,36 +34,34 @@ def _wall_and_user(call: Callable[[], object]) -> tuple[float, float]:
 
 def _measure(name: str, repeats: int) -> Iterator[Row]:
     with TemporaryDirectory() as scratch:
-        base, out = Path(scratch, "base.safetensors"), Path(scratch, "out")
+        base, folder, out = (Path(scratch, each) for each in ("base", "registry", "out"))
         tracing.write_model(MODELS[name](), None, base)
         size = base.stat().st_size
         count = min(_MOST_COPIES, round(_BATCH_BYTES / size))
-        registry = tracing.Registry.create(Path(scratch, "registry"))
-        registry.enroll_many([f"recipient-{number}" for number in range(count)])
         runs, peaks = defaultdict(list), []
 
-        def copy_and_sync(_: str) -> None:
+        def copy_and_sync() -> None:
             for number in range(count):
                 sync(shutil.copyfile(base, out / str(number)))
 
-        def by_command(release: str) -> None:
-            words = ("issue", registry.path, release, "--all", "-o", out)
+        def by_command() -> None:
+            words = ("issue", folder, "v1", "--all", "-o", out)
             peaks.append(watched_python("-m", "zkcred_cli", *words)[0]["peak MB"])
 
-        ways = {
-            "copy and sync": copy_and_sync,
-            "Python": lambda release: registry.get_release(release).save_all(out),
-            "command": by_command,
-        }
-        for turn in range(repeats):
-            for way, call in ways.items():
-                release = f"{way} {turn}"  # a new one, so that every copy has to be logged
-                if call is not copy_and_sync:
-                    registry.release(tracing.open_model(base), name=release)
+        for _ in range(repeats):
+            for way in ("copy and sync", "Python", "command"):
+                registry = tracing.Registry.create(folder)  # new, so that every copy is logged
+                registry.enroll_many([f"recipient-{number}" for number in range(count)])
+                call: Callable[[], object] = copy_and_sync
+                if way != "copy and sync":
+                    release = registry.release(tracing.open_model(base), name="v1")
+                    release.issue("recipient-0")  # loads the kernels
+                    call = partial(release.save_all, out) if way == "Python" else by_command
                 out.mkdir()
                 os.sync()
-                runs[way].append(_wall_and_user(partial(call, release)))
+                runs[way].append(_wall_and_user(call))
                 shutil.rmtree(out)
+                shutil.rmtree(folder)
         hashing = time_calls({"": partial(blake3, base.read_bytes())})[""].cpu_min
     copying = statistics.median(wall for wall, _ in runs.pop("copy and sync")) / count
     for way, times in runs.items():
