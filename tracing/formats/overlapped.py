@@ -6,6 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
+from zkcred.threads import usable_cores
+
 _SMALLEST_OVERLAPPED = 1 << 20  # below this, handing over costs more than it saves
 # Linux caches a longer write in huge pages, which a virtual machine can be slow to supply.
 _PIECE = 1 << 19
@@ -16,7 +18,7 @@ def overlapped_writes(path: Path) -> Iterator[Callable[[int, memoryview], None]]
     """Yield `write(offset, data)`. It holds `data` until the next call, or the end of the block."""
     with path.open("wb", buffering=1 << 18) as file, ThreadPoolExecutor(1) as worker:
         pending: list[Future[None]] = []
-        position = 0
+        position, spare_core = 0, usable_cores() > 1
 
         def write_large(offset: int, data: memoryview) -> None:
             for start in range(0, len(data), _PIECE):
@@ -33,6 +35,8 @@ def overlapped_writes(path: Path) -> Iterator[Callable[[int, memoryview], None]]
             position = offset + len(data)
             if len(data) < _SMALLEST_OVERLAPPED:
                 file.write(data)
+            elif not spare_core:
+                write_large(offset, data)
             else:
                 pending.append(worker.submit(write_large, offset, data))
 
