@@ -36,7 +36,7 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
         Path(home, _LOCK).open("wb", buffering=0) as lock,
     ):
         with suppress(OSError):  # without locks nobody can tell that it was abandoned, so it stays
-            _lock(lock, wait=True)
+            lock_file(lock, wait=True)
             lock.write(_machine())
         drafts = Path(home, "drafts")
         drafts.mkdir()
@@ -77,13 +77,14 @@ def _is_abandoned(home: Path) -> bool:
     if home.is_symlink() or not (home / _LOCK).is_file():
         return False
     with (home / _LOCK).open("r+b", buffering=0) as lock:
-        _lock(lock, wait=False)
+        lock_file(lock, wait=False)
         machine = lock.read(len(_machine()))  # empty until the folder's process has the lock
         age = time.time() - os.fstat(lock.fileno()).st_mtime
     return machine == _machine() or (bool(machine) and age > _ABANDONED_AFTER)
 
 
-def _lock(file: BinaryIO, *, wait: bool) -> None:
+def lock_file(file: BinaryIO, *, wait: bool) -> None:
+    """Until the file is closed. Raises OSError if another holds it, or there are no locks."""
     if sys.platform == "win32":
         msvcrt.locking(file.fileno(), msvcrt.LK_LOCK if wait else msvcrt.LK_NBLCK, 1)
     else:

@@ -11,6 +11,7 @@ import click
 
 import ml_adapters
 from tracing import Finding, Registry
+from zkcred.errors import MalformedInput, UnsupportedModel
 from zkcred_cli.options import PATH
 
 # Traces the API or the transcript that the options name, at a budget.
@@ -47,7 +48,7 @@ def endpoint_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def with_served(*args: Any, **options: Any) -> None:
-        chosen = {flag: options.pop(flag[2:].replace("-", "_")) for flag in _OPTIONS}
+        chosen = {flag: options.pop(_keyword(flag)) for flag in _OPTIONS}
         given = {flag: value for flag, value in chosen.items() if value is not None}
         command(*args, served=_served(given) if given else None, **options)
 
@@ -56,13 +57,17 @@ def endpoint_options(command: Callable[..., None]) -> Callable[..., None]:
     return with_served
 
 
+def _keyword(flag: str) -> str:
+    return flag.removeprefix("--").replace("-", "_")
+
+
 def _served(given: dict[str, Any]) -> Served:
     if "--endpoint" in given:
         if "--release" not in given:
             raise click.UsageError("--endpoint needs --release V.")
         return functools.partial(_ask, given)
-    needless = given.keys() - {"--transcript", "--release"} if "--transcript" in given else given
-    if needless:
+    offline = {"--transcript", "--release"} if "--transcript" in given else set()
+    if needless := given.keys() - offline:
         raise click.UsageError(f"{min(needless)} is for --endpoint.")
     return lambda registry, budget: ml_adapters.llm.trace_transcript(
         registry, given["--transcript"], release=given.get("--release"), budget=budget
@@ -70,21 +75,29 @@ def _served(given: dict[str, Any]) -> Served:
 
 
 def _ask(given: dict[str, Any], registry: Registry, budget: Fraction | None) -> Finding:
-    from tracing.formats.csv_table import open_lines
-
     renamed = {"--endpoint": "url", "--answers-as": "answers"}
-    options = {renamed.get(k) or k[2:].replace("-", "_"): value for k, value in given.items()}
+    options = {renamed.get(flag, _keyword(flag)): value for flag, value in given.items()}
     if "prompts" in options:
-        with open_lines(options["prompts"]) as lines:
-            options["prompts"] = [line.strip() for line in lines if line.strip()]
-        if not options["prompts"]:
-            raise click.UsageError(f"{given['--prompts']} holds no prompt.")
+        options["prompts"] = _read_prompts(options["prompts"])
     stamp = datetime.now(UTC).strftime("%Y%m%d-%H%M%S")
     path = options.setdefault("transcript", Path(f"transcript-{stamp}.jsonl"))
     try:
         finding: Finding = ml_adapters.llm.trace_endpoint(registry, budget=budget, **options)
+    except UnsupportedModel:  # more answers would not help
+        raise
     except BaseException:
         if "--transcript" not in given and path.exists():
             click.echo(f"The answers so far are kept. To go on, add --transcript {path}", err=True)
         raise
     return finding
+
+
+def _read_prompts(path: Path) -> list[str]:
+    try:
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except UnicodeDecodeError as error:
+        raise MalformedInput(f"{path} is not UTF-8 text; save it as UTF-8") from error
+    prompts = [line.strip() for line in lines if line.strip()]
+    if not prompts:
+        raise MalformedInput(f"{path} holds no prompt")
+    return prompts

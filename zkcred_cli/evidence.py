@@ -109,10 +109,10 @@ def judge(
         raise click.UsageError("Give --head HEX or, for public evidence, --recipient PUB.")
     if zkcred.seals.is_public_evidence(file):
         raise click.UsageError("This is public evidence; give --recipient PUB, and no --head.")
-    from tracing.judgement.replay import answers_needed, rests_on_transcript
+    from tracing.judgement.replay import answers_needed, stored_transcript
 
     with shown():
-        if rests_on_transcript(file, head=head, limits=limits):
+        if stored_transcript(file, head=head, limits=limits):
             ruling = ml_adapters.llm.judge(file, head=head, transcript=suspect, limits=limits)
         elif suspect is None:
             ruling = tracing.judge(file, head=head, limits=limits)

@@ -1,6 +1,6 @@
-"""Find out how a server can be asked, and ask it."""
+"""Put one prompt to a server, in a given manner."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -9,16 +9,12 @@ import msgspec
 from jinja2 import TemplateError
 
 from ml_adapters.llm.client import ApiClient, EndpointError
-from ml_adapters.llm.responses import ServerAnswer, read_response
+from ml_adapters.llm.responses import read_response
 from ml_adapters.llm.transcripts import Api, Exchange
 from zkcred.errors import MalformedInput, UnsupportedModel
 
 _ROUTES = {"completions": "/completions", "chat": "/chat/completions", "embeddings": "/embeddings"}
-_BAD_REQUEST = (400, 422)
-_NO_SUCH_ROUTE = (404, 405, 501)
-_TOPS = (20, 5)  # OpenAI's limits for chat and for completions; vLLM's default limit is 20
-# llama.cpp by default, and vLLM if the model's files say so, sample from the likeliest tokens only.
-_WHOLE_VOCABULARY = {"top_k": 0, "min_p": 0, "repetition_penalty": 1, "repeat_penalty": 1}
+NO_SUCH_ROUTE = (404, 405, 501)  # HTTP statuses
 
 
 @dataclass(frozen=True)
@@ -33,11 +29,25 @@ class Manner:
     def of(exchange: Exchange) -> "Manner":
         varying = ("prompt", "messages", "input", "max_tokens")
         settings = {name: value for name, value in exchange.request.items() if name not in varying}
-        try:
-            messages = msgspec.convert(exchange.request.get("messages", []), list[dict[str, str]])
-        except msgspec.ValidationError as error:
-            raise MalformedInput(f"the transcript's first request is damaged: {error}") from error
-        return Manner(exchange.api, settings, messages[0].get("content") if messages[1:] else None)
+        messages = _messages_of(exchange)
+        return Manner(exchange.api, settings, messages[0].content if len(messages) > 1 else None)
+
+
+class _Turn(msgspec.Struct):
+    content: str
+
+
+def _messages_of(exchange: Exchange) -> list[_Turn]:
+    try:
+        return msgspec.convert(exchange.request.get("messages", []), list[_Turn])
+    except msgspec.ValidationError as error:
+        raise MalformedInput(f"a request in the transcript is damaged: {error}") from error
+
+
+def text_of(exchange: Exchange) -> str:
+    """What was asked, before any template."""
+    messages = _messages_of(exchange)
+    return messages[-1].content if messages else exchange.prompt
 
 
 class _Served(msgspec.Struct):
@@ -62,7 +72,7 @@ class Asker:
         except msgspec.ValidationError:
             listed = []
         except EndpointError as error:
-            if error.status not in _NO_SUCH_ROUTE:
+            if error.status not in NO_SUCH_ROUTE:
                 raise
             raise MalformedInput(
                 f"{error}; check that the URL ends in /v1, or give --served-model"
@@ -86,7 +96,10 @@ class Asker:
             request |= {"messages": messages, "max_tokens": tokens}
             prompt = self._templated(messages)
         response = self._client.send(_ROUTES[manner.api], request)
-        read_response(response, manner.api)  # one that cannot be read must not be kept
+        try:
+            read_response(response, manner.api)
+        except MalformedInput as error:  # one that cannot be read must not be kept
+            raise EndpointError(str(error)) from error
         time = datetime.now(UTC).isoformat(timespec="seconds")
         return Exchange(time, manner.api, prompt, request, msgspec.Raw(response))
 
@@ -103,59 +116,3 @@ class Asker:
             )
         except TemplateError as error:
             raise UnsupportedModel(f"the release's chat template refuses this: {error}") from error
-
-    def first_exchange(
-        self, manners: Iterator[Manner], text: Mapping[Api, str], tokens: int
-    ) -> Exchange:
-        """Ask in the first manner that the server takes. `text` has a prompt for each API."""
-        refusals: list[EndpointError] = []
-        missing: set[Api] = set()
-        for manner in manners:
-            try:
-                if manner.api not in missing:
-                    return self.ask(manner, text[manner.api], tokens)
-            except EndpointError as error:
-                if error.status in _NO_SUCH_ROUTE:
-                    missing.add(manner.api)
-                elif error.status not in _BAD_REQUEST:
-                    raise
-                refusals.append(error)
-        # The plainest request says the most about what is wrong.
-        raise next(
-            (each for each in reversed(refusals) if each.status in _BAD_REQUEST), refusals[0]
-        )
-
-    def is_greedy(self, manner: Manner, text: str, tokens: int) -> bool:
-        """Whether the server takes a temperature of 0, and then repeats itself."""
-        try:
-            answers = [_answer(self.ask(manner, text, tokens)).text for _ in range(2)]
-        except EndpointError as error:
-            if error.status not in _BAD_REQUEST:
-                raise
-            return False
-        return answers[0] == answers[1]
-
-
-def _answer(exchange: Exchange) -> ServerAnswer:
-    return read_response(exchange.response, exchange.api)
-
-
-def manners(
-    apis: list[Api], model: str, answers: str | None, top: int | None, system: str | None
-) -> Iterator[Manner]:
-    """The ways to ask that the options leave open, from the most telling on."""
-    tops = [] if answers in ("greedy", "sampled") else [top] if top else list(_TOPS)
-    for count in tops if answers == "logprobs" or top else [*tops, 0]:
-        for api in apis:
-            if api == "embeddings":
-                yield Manner(api, {"model": model, "encoding_format": "float"})
-                return
-            # At temperature 1 it is all the same whether log-probabilities come before or after it.
-            settings = {"model": model, "temperature": 0 if answers == "greedy" else 1, "top_p": 1}
-            if count and api == "chat":
-                settings |= {"logprobs": True, "top_logprobs": count}
-            elif count:
-                settings["logprobs"] = count
-            if not count:  # log-probabilities gain nothing from it
-                yield Manner(api, settings | _WHOLE_VOCABULARY, system)
-            yield Manner(api, settings, system)

@@ -12,7 +12,6 @@ from torch.nn.utils.rnn import pad_sequence
 from ml_adapters.llm.passages import Passage
 from ml_adapters.pytorch.outputs.network import Network
 from ml_adapters.pytorch.outputs.residuals import Batch
-from zkcred.errors import UnsupportedModel
 
 POOLINGS = ("mean", "first", "last")
 
@@ -52,14 +51,12 @@ def _logits(tokens: Tensor, rows: Tensor, columns: Tensor, module: Any) -> Tenso
     return logits
 
 
+def embedding_width(network: Network) -> int:
+    return int(getattr(network.module.config, "hidden_size", 0))
+
+
 def embedding_batch(passages: Sequence[Passage], pooling: str, network: Network) -> Batch:
-    width = getattr(network.module.config, "hidden_size", 0)
     numbers = _padded([passage.embedding for passage in passages], np.nan, network)
-    if not 1 < numbers.shape[1] <= width:
-        raise UnsupportedModel(
-            f"an embedding has {numbers.shape[1]:,} numbers, and the base's have {width:,}, so "
-            "nothing was traced or charged; check the release and --served-model"
-        )
     tokens = _padded([passage.tokens for passage in passages], 0, network)
     lengths = torch.tensor([len(passage.tokens) for passage in passages], device=network.device)
     return Batch(partial(_pooled, tokens, lengths, pooling, numbers.shape[1]), numbers)

@@ -17,6 +17,7 @@ KEY_VARIABLE = "ZKCRED_API_KEY"
 _MOST_BYTES = 1 << 23  # of one response
 _MOST_SECONDS = 300
 _RETRIES = 4
+_SPARE_DEPTH = 200  # levels of JSON: a transcript nests a response, and is read from a deeper stack
 _HEADERS = ("host", "accept", "content-type", "content-length", "user-agent")
 
 
@@ -65,7 +66,7 @@ def clean_url(url: str) -> str:
 
 
 class ApiClient:
-    """The `openai` client would add its owner's OpenAI key and headers from the environment."""
+    """The `openai` client, less the key and the headers that it takes from the environment."""
 
     def __init__(self, url: str) -> None:
         self._url, self._key = url, os.environ.get(KEY_VARIABLE, "").strip()
@@ -107,6 +108,7 @@ class ApiClient:
             raise EndpointError(f"no answer from {self._url}{route}: {cause!r}") from None
         content = self._without_key(response.content)
         try:
+            msgspec.json.decode("[" * _SPARE_DEPTH + content + "]" * _SPARE_DEPTH, type=msgspec.Raw)
             return msgspec.json.format(content, indent=-1).encode()
         except (ValueError, RecursionError):
             raise EndpointError(f"{self._url}{route} gave no JSON: {content[:100]!r}") from None

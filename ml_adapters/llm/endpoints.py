@@ -2,24 +2,25 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 import tracing
 from ml_adapters.llm import folders, transcripts
 from ml_adapters.llm.asking import Asker
 from ml_adapters.llm.client import ApiClient, clean_url
-from ml_adapters.llm.inquiry import Inquiry, Wishes
+from ml_adapters.llm.discovery import Wishes
+from ml_adapters.llm.inquiry import Inquiry
 from ml_adapters.llm.reading import TranscriptReader, kind_of, read_stored, stored_files
 from ml_adapters.llm.transcripts import Api, Exchange, TranscriptFile, TranscriptHeader
 from ml_adapters.pytorch.outputs.network import spread_carrier
 from ml_adapters.pytorch.training import Device
 from tracing.budget import BudgetLike
-from tracing.carriers.interface import Carrier, Readout
 from tracing.codes import MAX_COLLUDERS, require_count
 from tracing.decoders.sufficiency import enough
 from tracing.formats import DEFAULT_LIMITS, Limits
+from tracing.judgement.replay import stored_transcript
 from tracing.records.suspects import Transcript
-from zkcred.arrays import Model
 from zkcred.errors import InvalidEvidence, MalformedInput
 from zkcred.outputs import PathLike, require_free
 
@@ -92,16 +93,15 @@ def trace_endpoint(
     code = model.release.code("spread")
     colluders = code.scheme.colluders if colluders is None else colluders
     require_count("colluders", colluders, MAX_COLLUDERS)
-    file = TranscriptFile(path, TranscriptHeader(1, model.release.name, url))
-    with closing(ApiClient(url)) as client:
+    header = TranscriptHeader(1, model.release.name, url)
+    with closing(ApiClient(url)) as client, closing(TranscriptFile(path, header)) as file:
         inquiry = Inquiry(
             Asker(client, model.files.tokenizer), file, model.files.vocabulary, wishes
         )
-        with model.reader(inquiry.begin(folders.writes_text(model.files.config)), device) as reader:
+        first = inquiry.begin(folders.writes_text(model.files.config))
+        with model.reader(first, device) as reader:
             inquiry.pursue(reader, code, colluders, enough(level, model.release.capacity))
-            return model.trace(
-                reader, transcripts.encode(file.header, file.exchanges), path, budget
-            )
+            return model.trace(reader, transcripts.encode(header, file.exchanges), path, budget)
 
 
 def trace_transcript(
@@ -113,7 +113,7 @@ def trace_transcript(
     device: Device = None,
 ) -> tracing.Finding:
     """Trace a saved transcript offline, by default for the release that it names."""
-    header, exchanges, _ = transcripts.load(Path(transcript))
+    header, exchanges = transcripts.load(Path(transcript))
     if not exchanges:
         raise MalformedInput(f"{transcript} holds no answer")
     model = _TextRelease(registry, release or header.release)
@@ -131,15 +131,8 @@ def judge(
     limits: Limits = DEFAULT_LIMITS,
 ) -> tracing.Judgement:
     """`tracing.judge` for a case on a transcript, which is compared with any `transcript` file."""
-    given = (
-        None if transcript is None else transcripts.encode(*transcripts.load(Path(transcript))[:2])
-    )
-
-    def rerun(carrier: Carrier, stored: Model, notes: tuple[str, ...] | None) -> Readout:
-        if given is not None and (
-            "transcript" not in stored or stored["transcript"].tobytes() != given
-        ):
+    if transcript is not None:
+        given = transcripts.encode(*transcripts.load(Path(transcript)))
+        if given != stored_transcript(path, head=head, limits=limits):
             raise InvalidEvidence("this transcript is not the one that the case investigated")
-        return read_stored(carrier, stored, notes, device)
-
-    return tracing.judge(path, head=head, rerun=rerun, limits=limits)
+    return tracing.judge(path, head=head, rerun=partial(read_stored, device=device), limits=limits)

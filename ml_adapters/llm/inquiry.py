@@ -3,62 +3,37 @@
 import itertools
 import logging
 import random
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from functools import partial
 
 from ml_adapters.llm import prompts
-from ml_adapters.llm.asking import Asker, Manner, manners
+from ml_adapters.llm.asking import Asker, Manner, text_of
+from ml_adapters.llm.client import EndpointError
+from ml_adapters.llm.discovery import Wishes, apis_to_try, require_same_manner, try_out
 from ml_adapters.llm.passages import Vocabulary
 from ml_adapters.llm.reading import TranscriptReader, kind_of
 from ml_adapters.llm.responses import read_response
 from ml_adapters.llm.ties import near_ties
 from ml_adapters.llm.transcripts import Api, Exchange, TranscriptFile
+from ml_adapters.llm.workers import in_parallel
 from ml_adapters.pytorch.outputs.reader import RELATED
 from tracing.codes import Code
 from tracing.decoders.sufficiency import expected_score
 from tracing.progress import ticker
-from zkcred.errors import MalformedInput, UnsupportedModel
-
-ANSWERS = ("logprobs", "greedy", "sampled")
+from zkcred.errors import MalformedInput
 
 _ANSWER_TOKENS = {"completions": 64, "chat": 128}
-_TRIAL_TOKENS = 12
+_TEMPLATE_TOKENS = 64  # that a chat template is allowed for
 _GROWTH = 1.25  # of the tokens, from one look at the readout to the next
 _LEAST_STEP = {"logprobs": 256, "embeddings": 64, "sampled": 1024, "greedy": 64}
-_HOPELESS = 0.5  # a fit
+_HOPELESS_FIT = 0.5
 _MOST_UNREAD = 8  # exchanges that hold nothing to read
+_MOST_FAILURES = 16  # requests in a row
+_CUT_OFF = (401, 402, 429)  # statuses that are about the account, and not about one prompt
+_MOST_REPEATS = 100  # texts in a row that were asked before
 
 new_chooser = random.SystemRandom  # of prompts, which a suspect should not foresee
 _log = logging.getLogger("zkcred")
-
-
-@dataclass(frozen=True)
-class Wishes:
-    """How to ask. Whatever is None is found out from the server."""
-
-    served_model: str | None = None
-    api: Api | None = None
-    answers: str | None = None
-    top: int | None = None
-    system: str | None = None
-    prompts: Sequence[str] = ()
-    max_tokens: int = 20_000
-    parallel: int = 8
-
-    def check(self) -> None:
-        if self.api not in (None, "completions", "chat", "embeddings"):
-            raise MalformedInput(f"the API is completions, chat or embeddings, not {self.api!r}")
-        if self.answers not in (None, *ANSWERS):
-            raise MalformedInput(f"answers are one of {', '.join(ANSWERS)}, not {self.answers!r}")
-        if self.top is not None and (self.top < 2 or self.answers in ("greedy", "sampled")):
-            raise MalformedInput("--top is for log-probabilities, and must be at least 2")
-        if self.system is not None and self.api not in (None, "chat"):
-            raise MalformedInput("only the chat API takes a system prompt")
-        if min(self.max_tokens, self.parallel) < 1:
-            raise MalformedInput("--max-tokens and --parallel must be at least 1")
-        if isinstance(self.prompts, str) or not all(map(str.strip, self.prompts)):
-            raise MalformedInput("prompts must be a list of texts, of which none is empty")
 
 
 class Inquiry:
@@ -68,147 +43,151 @@ class Inquiry:
         self._asker, self._file, self._vocabulary, self._wishes = asker, file, vocabulary, wishes
         self._chooser = new_chooser()
         self._spent = sum(map(self._cost, file.exchanges))
-        most = vocabulary.longest - _ANSWER_TOKENS["chat"] - 64  # the rest is for a template
-        for number, prompt in enumerate(wishes.prompts, 1):
-            if (count := len(vocabulary.encode(prompt))) > max(most, vocabulary.longest // 2):
+        self._failures = self._failures_in_a_row = 0
+        self._ran_out = False  # of texts
+        self._check_lengths()
+
+    def _check_lengths(self) -> None:
+        encode, longest = self._vocabulary.encode, self._vocabulary.longest
+        most = max(longest - _ANSWER_TOKENS["chat"] - _TEMPLATE_TOKENS, longest // 2)
+        system = len(encode(self._wishes.system or ""))
+        if system >= most:
+            raise MalformedInput(f"--system has {system:,} tokens, and must have under {most:,}")
+        for number, prompt in enumerate(self._wishes.prompts, 1):
+            count = len(encode(prompt))
+            if not 0 < count <= most - system:
                 raise MalformedInput(
-                    f"prompt {number} has {count:,} tokens; shorten it to {most:,}"
+                    f"prompt {number} has {count:,} tokens, and must have 1 to {most - system:,}"
                 )
 
     def begin(self, writes_text: bool) -> Exchange:
         """The transcript's first exchange, which fixes how all others are asked."""
         if self._file.exchanges:
-            self._require_same_manner(self._file.exchanges[0])
+            require_same_manner(self._wishes, self._file.exchanges[0], self._file.path)
             _log.info("Going on from the %s tokens in %s.", f"{self._spent:,}", self._file.path)
             return self._file.exchanges[0]
-        wishes, asker = self._wishes, self._asker
-        apis: list[Api] = ["completions", "chat"] if asker.can_chat else ["completions"]
-        if wishes.api or wishes.system is not None or not writes_text:
-            apis = [wishes.api or ("chat" if writes_text else "embeddings")]
-        model = wishes.served_model or asker.only_model()
-        texts = {api: next(self._texts(api)) for api in apis}
-        tokens = min(_TRIAL_TOKENS, wishes.max_tokens)
-
-        def first(answers: str | None, apis: list[Api]) -> Exchange:
-            choices = manners(apis, model, answers, wishes.top, wishes.system)
-            return asker.first_exchange(choices, texts, tokens)
-
-        exchange = first(wishes.answers, apis)
-        if kind_of(exchange) == "sampled" and wishes.answers is None and not wishes.top:
-            exchange = first("sampled", [exchange.api])
-            manner = Manner.of(exchange)
-            greedy = replace(manner, settings={**manner.settings, "temperature": 0})
-            if asker.is_greedy(greedy, texts[manner.api], tokens):
-                exchange = asker.ask(greedy, texts[manner.api], tokens)
-        elif kind_of(exchange) == "sampled" and wishes.answers != "sampled":
-            raise UnsupportedModel(
-                "the server gave no log-probabilities; leave out --answers-as and --top"
-            )
-        self._keep(exchange)
+        apis = apis_to_try(self._wishes, writes_text=writes_text, can_chat=self._asker.can_chat)
+        exchange = try_out(self._asker, self._wishes, {api: next(self._texts(api)) for api in apis})
+        self._file.append(exchange)
+        self._spent += self._cost(exchange)
         _log.info("Asking %s for %s, into %s.", exchange.api, kind_of(exchange), self._file.path)
         return exchange
-
-    def _require_same_manner(self, first: Exchange) -> None:
-        wishes, manner = self._wishes, Manner.of(first)
-        options = {
-            "--served-model": (wishes.served_model, manner.settings.get("model")),
-            "--api": (wishes.api, manner.api),
-            "--answers-as": (wishes.answers, kind_of(first)),
-            "--top": (
-                wishes.top,
-                manner.settings.get("top_logprobs", manner.settings.get("logprobs")),
-            ),
-            "--system": (wishes.system, manner.system),
-        }
-        for option, (wished, used) in options.items():
-            if wished not in (None, used):
-                raise MalformedInput(
-                    f"{self._file.path} began with another {option}; name a new file"
-                )
 
     def pursue(self, reader: TranscriptReader, code: Code, colluders: int, goal: float) -> None:
         """Ask until each of `colluders` should score `goal`. No row has a part in that."""
         manner = Manner.of(self._file.exchanges[0])
         texts, length = self._texts(manner.api), _ANSWER_TOKENS.get(manner.api, 0)
+        asked = set(map(text_of, self._file.exchanges))
         if reader.kind == "greedy" and manner.api == "completions":
-            texts, length = near_ties(reader.network, self._vocabulary, texts), 1
+            texts, length = near_ties(reader.network, self._vocabulary, texts, asked), 1
         elif reader.kind in ("greedy", "embeddings"):  # asking again would get the same answer
-            texts = self._unasked(texts)
+            texts = self._unasked(texts, asked)
         while True:
             reader.extend(self._file.exchanges[reader.exchanges :])
-            if reader.has_begun:
-                readout = reader.readout()
-                share = expected_score(readout.values, code, colluders) / goal
-                fit = readout.coverage.fit
-                _log.info(f"{self._spent:,} tokens: fit {fit:.1%}, {min(share, 1):.0%} of enough.")
-                if share >= 1 or fit < _HOPELESS or (reader.prompts_differ and fit < RELATED):
-                    return
-            elif reader.exchanges > _MOST_UNREAD and not reader.answers:
-                return
+            if self._is_settled(reader, code, colluders, goal):
+                break
             step = max(int(self._spent * (_GROWTH - 1)), _LEAST_STEP[reader.kind])
-            if self._file.is_full or not self._ask_for(manner, texts, length, step):
-                return
+            requests = [] if self._file.is_full else self._next_requests(texts, length, step)
+            if not requests:
+                _log.warning("Stopped short of enough to name a leaker: %s.", self._why_no_more())
+                break
+            self._ask_all(manner, requests)
+        if self._failures:
+            _log.warning("%s request(s) failed, and were left out.", f"{self._failures:,}")
 
-    def _ask_for(self, manner: Manner, texts: Iterator[str], length: int, tokens: int) -> bool:
-        """Ask for about so many tokens, and never past the limit. False if nothing was asked."""
-        left, requests = self._wishes.max_tokens - self._spent, []
-        while left > 0 and tokens > 0 and (text := next(texts, None)) is not None:
-            cost = min(length, left) or len(self._vocabulary.encode(text, special=True))
+    def _is_settled(
+        self, reader: TranscriptReader, code: Code, colluders: int, goal: float
+    ) -> bool:
+        """Whether there is enough, or more would not help."""
+        if not reader.has_begun:
+            return reader.exchanges > _MOST_UNREAD and not reader.answers
+        readout = reader.readout()
+        share = expected_score(readout.values, code, colluders) / goal
+        fit = readout.coverage.fit
+        _log.info(f"{self._spent:,} tokens: fit {fit:.1%}, {min(share, 1):.0%} of enough.")
+        return share >= 1 or fit < _HOPELESS_FIT or (reader.prompts_differ and fit < RELATED)
+
+    def _why_no_more(self) -> str:
+        if self._file.is_full:
+            return "the transcript is full"
+        if self._ran_out:
+            return "the prompts give nothing new; add more to --prompts"
+        return f"to go on, raise --max-tokens and give --transcript {self._file.path}"
+
+    def _next_requests(
+        self, texts: Iterator[str], length: int, tokens: int
+    ) -> list[tuple[str, int]]:
+        """Texts and their costs, for about so many `tokens` and never past the limit.
+
+        `length` is that of an answer, or 0 for an embedding, which costs the tokens of its text.
+        """
+        left = self._wishes.max_tokens - self._spent
+        requests = []
+        while left > 0 and tokens > 0:
+            text = next(texts, None)
+            if text is None:
+                self._ran_out = True
+                break
+            cost = min(length, left) if length else len(self._vocabulary.encode(text, special=True))
             if cost > left:
                 break
             requests.append((text, cost))
             left, tokens = left - cost, tokens - cost
-        pool = ThreadPoolExecutor(self._wishes.parallel)
-        try:
-            with ticker("Asking", len(requests)) as tick:
-                asked = [pool.submit(self._ask_and_keep, manner, *each) for each in requests]
-                for future in as_completed(asked):
+        return requests
+
+    def _ask_all(self, manner: Manner, requests: list[tuple[str, int]]) -> None:
+        """A failure is left out, or a filter that refuses a few prompts would end every trace."""
+        jobs = [partial(self._ask_and_keep, manner, *request) for request in requests]
+        with ticker("Asking", len(jobs)) as tick, in_parallel(jobs, self._wishes.parallel) as ended:
+            for future in ended:
+                try:
                     self._spent += self._cost(future.result())
-                    tick()
-        finally:
-            pool.shutdown(cancel_futures=True)  # answers that are under way are still kept
-        return bool(requests)
+                    self._failures_in_a_row = 0
+                except EndpointError as error:
+                    self._failures += 1
+                    self._failures_in_a_row += 1
+                    if error.status in _CUT_OFF or self._failures_in_a_row >= _MOST_FAILURES:
+                        raise
+                tick()
 
     def _ask_and_keep(self, manner: Manner, text: str, tokens: int) -> Exchange:
         exchange = self._asker.ask(manner, text, tokens)
         self._file.append(exchange)
         return exchange
 
-    def _keep(self, exchange: Exchange) -> None:
-        self._file.append(exchange)
-        self._spent += self._cost(exchange)
-
     def _cost(self, exchange: Exchange) -> int:
-        """The tokens of an answer or, for an embedding, of its text."""
+        """The tokens of an answer or, for an embedding, of its text.
+
+        The server's count holds only between what the answer shows and what was asked for. A false
+        one could otherwise end the asking at once, or lift the limit.
+        """
         if exchange.api == "embeddings":
             return len(self._vocabulary.encode(exchange.prompt, special=True))
-        counted = read_response(exchange.response, exchange.api).answer_tokens
+        answer = read_response(exchange.response, exchange.api)
+        shown = len(answer.scored) or len(self._vocabulary.encode(answer.text))
         asked = exchange.request.get("max_tokens")
-        return max(counted or (asked if isinstance(asked, int) else 0), 1)
+        if not isinstance(asked, int):
+            asked = shown
+        least, most = sorted((shown, asked))
+        return max(min(answer.answer_tokens or asked, most), least, 1)
 
     def _texts(self, api: Api) -> Iterator[str]:
         """Without end. The user's own come round again."""
         if own := self._wishes.prompts:
             return itertools.cycle(self._chooser.sample(own, len(own)))
-        return (
-            prompts.openings(self._chooser)
-            if api == "completions"
-            else prompts.requests(self._chooser)
-        )
+        if api == "completions":
+            return prompts.openings(self._chooser)
+        return prompts.requests(self._chooser)
 
-    def _unasked(self, texts: Iterator[str]) -> Iterator[str]:
+    def _unasked(self, texts: Iterator[str], asked: set[str]) -> Iterator[str]:
         """It ends once the texts only repeat."""
-        asked = {_text_of(exchange) for exchange in self._file.exchanges}
         repeats = 0
         for text in texts:
-            repeats = repeats + 1 if text in asked else 0
-            if repeats > len(self._wishes.prompts) + 100:
-                return
-            if not repeats:
+            if text in asked:
+                repeats += 1
+                if repeats > len(self._wishes.prompts) + _MOST_REPEATS:
+                    return
+            else:
+                repeats = 0
                 asked.add(text)
                 yield text
-
-
-def _text_of(exchange: Exchange) -> object:
-    messages = exchange.request.get("messages")
-    return str(messages[-1]["content"]) if messages else exchange.prompt

@@ -1,4 +1,4 @@
-"""Everyday prompts. They go to the suspect, so they hold nothing private, and are never the same.
+"""Everyday prompts. They go to the suspect, so they hold nothing private, and are drawn afresh.
 
 A prompt joins a task to a subject. Varied prompts move the model in more directions, and so tell
 more than many of one kind.

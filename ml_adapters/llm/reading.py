@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ml_adapters.llm import folders, transcripts
-from ml_adapters.llm.batches import POOLINGS, embedding_batch, groups, text_batch
+from ml_adapters.llm.batches import POOLINGS, embedding_batch, embedding_width, groups, text_batch
 from ml_adapters.llm.passages import Passage, Vocabulary
 from ml_adapters.llm.responses import read_response
 from ml_adapters.llm.transcripts import Exchange
@@ -61,12 +61,18 @@ class TranscriptReader:
             passage = self._vocabulary.passage(exchange, scores=self.kind == "logprobs")
             self.exchanges += 1
             self._miscounted += not passage.counted_alike
-            answers = 1 if self.kind == "embeddings" else len(passage.observed)
-            if answers:
+            if answers := self._count_answers(passage):
                 self.answers += answers
                 self._waiting.append(passage)
-        if self._reader or _count(self._waiting) >= _FIRST_TOKENS[self.kind]:
+        if self._reader or _count_tokens(self._waiting) >= _FIRST_TOKENS[self.kind]:
             self._read_waiting()
+
+    def _count_answers(self, passage: Passage) -> int:
+        """An embedding that the base cannot have given is a gap, or it would spoil all others."""
+        if passage.embedding is None:
+            return len(passage.observed)
+        fits = 1 < len(passage.embedding) <= embedding_width(self.network)
+        return 1 if fits and np.isfinite(passage.embedding).all() else 0
 
     def readout(self) -> Readout:
         reader = self._read_waiting()
@@ -82,6 +88,11 @@ class TranscriptReader:
         return self._reader
 
     def _begin(self) -> OutputReader:
+        if not self._waiting and self.kind == "embeddings":
+            raise UnsupportedModel(
+                f"no embedding has 2 to {embedding_width(self.network):,} numbers, as the base's "
+                "do, so nothing was traced or charged; check --release and --served-model"
+            )
         if not self._waiting:
             raise UnsupportedModel(
                 "no answer holds anything to read, so nothing was traced or charged; the server "
@@ -90,14 +101,15 @@ class TranscriptReader:
         totals = np.cumsum([len(passage.tokens) for passage in self._waiting])
         first = self._waiting[: np.searchsorted(totals, _FIRST_TOKENS[self.kind]) + 1]
         if self.kind == "embeddings":
-            self._pooling = max(POOLINGS, key=partial(self._likeness, first[0]))
+            self._pooling = max(POOLINGS, key=partial(self._likeness, first))
         return OutputReader(self.network, self._batches(first), self._notes)
 
     @torch.no_grad()
-    def _likeness(self, passage: Passage, pooling: str) -> float:
-        batch = embedding_batch([passage], pooling, self.network)
+    def _likeness(self, passages: Sequence[Passage], pooling: str) -> float:
+        batch = embedding_batch(passages, pooling, self.network)
         assert batch.numbers is not None
-        return float(torch.cosine_similarity(batch.run(self.network.module), batch.numbers))
+        ours = batch.run(self.network.module)
+        return float(torch.cosine_similarity(ours, batch.numbers.nan_to_num()).nansum())
 
     def _batches(self, passages: Sequence[Passage]) -> list[Batch]:
         if self.kind == "embeddings":
@@ -105,7 +117,7 @@ class TranscriptReader:
         return [text_batch(group, self.kind, self.network) for group in groups(passages)]
 
 
-def _count(passages: Sequence[Passage]) -> int:
+def _count_tokens(passages: Sequence[Passage]) -> int:
     return sum(len(passage.tokens) for passage in passages)
 
 
@@ -124,7 +136,7 @@ def read_stored(
             "call ml_adapters.pytorch.judge_outputs"
         )
     transcript, settings, tokenizer = (stored[name].tobytes() for name in _FILES)
-    exchanges = transcripts.parse(transcript, "the stored transcript")[1]
+    _, exchanges, _ = transcripts.parse(transcript, "the stored transcript")
     if not exchanges:
         raise MalformedInput("the transcript holds no answer")
     config = folders.read_config(settings)

@@ -6,10 +6,11 @@ import secrets
 from itertools import islice
 
 import msgspec
+import numpy as np
 import torch
 
 from ml_adapters.llm import folders, prompts
-from ml_adapters.llm.batches import POOLINGS, embedding_batch, text_batch
+from ml_adapters.llm.batches import POOLINGS, embedding_batch, embedding_width, text_batch
 from ml_adapters.llm.passages import Passage, Vocabulary
 from ml_adapters.llm.ties import continued
 from ml_adapters.pytorch.outputs.network import Network
@@ -101,7 +102,7 @@ def _answered(network: Network, vocabulary: Vocabulary, copy: Model) -> tuple[Ba
 @torch.no_grad()
 def _embedded(network: Network, vocabulary: Vocabulary, copy: Model) -> Batch:
     texts = islice(prompts.requests(random.Random(0)), _EMBEDDINGS)
-    blank = torch.zeros(network.module.config.hidden_size).numpy()  # type: ignore[union-attr,arg-type]
+    blank = np.zeros(embedding_width(network), np.float32)
     passages = [
         Passage(vocabulary.encode(text, special=True), True, embedding=blank) for text in texts
     ]

@@ -2,6 +2,7 @@
 
 import base64
 from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -10,7 +11,7 @@ from zkcred.arrays import Array
 from zkcred.errors import MalformedInput
 
 _MOST_TOP = 64  # log-probabilities that are kept of one position
-_IMPOSSIBLE = -1000  # JSON has no infinity, so vLLM writes -9999, and llama.cpp the lowest float
+_WILD = 1000  # JSON has no infinity, so vLLM writes -9999, and llama.cpp the lowest float
 
 
 class ScoredToken(msgspec.Struct, frozen=True):
@@ -22,7 +23,7 @@ class ScoredToken(msgspec.Struct, frozen=True):
     def rivals(self) -> list["ScoredToken"]:
         """The likeliest tokens at this position, then this one."""
         listed = [*(self.top_logprobs or [])[:_MOST_TOP], self]
-        return [each for each in listed if each.logprob is not None and each.logprob > _IMPOSSIBLE]
+        return [each for each in listed if each.logprob is not None and abs(each.logprob) < _WILD]
 
 
 class _Logprobs(msgspec.Struct):
@@ -58,15 +59,15 @@ class _Vector(msgspec.Struct):
     embedding: list[float] | str
 
 
-class _Usage(msgspec.Struct):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-
-
 class _Body(msgspec.Struct):
     choices: list[_Completion] = []
     data: list[_Vector] = []
-    usage: _Usage | None = None
+    usage: Any = None
+
+    def count(self, name: str) -> int | None:
+        """An answer is read even if its counts of tokens are missing or make no sense."""
+        count = self.usage.get(name) if isinstance(self.usage, dict) else None
+        return count if isinstance(count, int) and count > 0 else None
 
 
 @dataclass(frozen=True)
@@ -86,20 +87,20 @@ class ServerAnswer:
 def read_response(response: bytes | msgspec.Raw, api: str) -> ServerAnswer:
     try:
         body = msgspec.json.decode(response, type=_Body)
-        usage = body.usage or _Usage()
+        prompt_tokens = body.count("prompt_tokens")
         if api == "embeddings" and body.data:
-            return ServerAnswer(usage.prompt_tokens, embedding=_numbers(body.data[0].embedding))
+            return ServerAnswer(prompt_tokens, embedding=_numbers(body.data[0].embedding))
     except (ValueError, RecursionError) as error:
         raise MalformedInput(f"a response is not in the API's form: {str(error)[:200]}") from error
     if api == "embeddings" or not body.choices:
         raise MalformedInput(f"a response holds no answer: {bytes(response)[:200]!r}")
     choice = body.choices[0]
     message = choice.message or _Message(choice.text)
-    # Such a server has cut the thoughts out of the text, and dropped the tokens around them.
+    # A server that gives the reasoning apart has dropped the tokens between it and the text.
     text = "" if message.reasoning or message.reasoning_content else message.content or ""
     scored = choice.logprobs.scored() if choice.logprobs else []
     stopped = choice.finish_reason == "stop" and bool(text)
-    return ServerAnswer(usage.prompt_tokens, usage.completion_tokens, text, scored, stopped)
+    return ServerAnswer(prompt_tokens, body.count("completion_tokens"), text, scored, stopped)
 
 
 def _numbers(embedding: list[float] | str) -> Array:

@@ -24,13 +24,15 @@ _LIKELY = 40  # tokens that a text may go on with
 _KEPT = 1 / 30  # of the places
 
 
-def near_ties(network: Network, vocabulary: Vocabulary, prompts: Iterator[str]) -> Iterator[str]:
+def near_ties(
+    network: Network, vocabulary: Vocabulary, prompts: Iterator[str], asked: set[str]
+) -> Iterator[str]:
     """The base continues the prompts, and each text is cut where it came closest to a tie.
 
-    It ends if the prompts yield nothing new.
+    It ends if the prompts yield nothing that was not `asked` or given before.
     """
     waiting: dict[int, list[list[int]]] = defaultdict(list)  # by length, so that none is padded
-    given: set[str] = set()
+    given = set(asked)
     for prompt in prompts:
         tokens = vocabulary.encode(prompt, special=True)[: vocabulary.longest - _STEPS - 1]
         waiting[len(tokens)].append(tokens)
@@ -58,6 +60,7 @@ def continued(network: Network, prompts: list[list[int]], steps: int) -> list[Pl
     places: list[Place] = []
 
     def sample(texts: Tensor, scores: Tensor) -> Tensor:
+        """Note each text's place, and give scores that make greedy decoding take a drawn token."""
         logits, best = scores.topk(min(_LIKELY, scores.shape[1]))
         gaps = (logits[:, 0] - logits[:, 1]).tolist()
         places.extend(zip(gaps, texts.tolist(), best[:, :2].tolist(), strict=True))

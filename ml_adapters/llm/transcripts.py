@@ -2,13 +2,15 @@
 
 import os
 import threading
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, BinaryIO, Literal, TypeAlias
 
 import msgspec
 
 from zkcred.errors import MalformedInput
 from zkcred.outputs import write_bytes
+from zkcred.scratch import lock_file
 
 Api: TypeAlias = Literal["completions", "chat", "embeddings"]
 
@@ -40,7 +42,7 @@ def parse(content: bytes, source: object) -> tuple[TranscriptHeader, list[Exchan
         raise MalformedInput(
             f"{source} is a transcript of version {header.version}; upgrade zkcred"
         )
-    exchanges = []
+    exchanges: list[Exchange] = []
     for number, line in enumerate(lines[1:], 2):
         try:
             if line.strip():
@@ -54,10 +56,16 @@ def parse(content: bytes, source: object) -> tuple[TranscriptHeader, list[Exchan
     return header, exchanges, len(content)
 
 
-def load(path: Path) -> tuple[TranscriptHeader, list[Exchange], int]:
-    if path.stat().st_size > MOST_BYTES:
+def load(path: Path) -> tuple[TranscriptHeader, list[Exchange]]:
+    with path.open("rb") as file:
+        header, exchanges, _ = parse(_content(file, path), path)
+    return header, exchanges
+
+
+def _content(file: BinaryIO, path: Path) -> bytes:
+    if os.fstat(file.fileno()).st_size > MOST_BYTES:
         raise MalformedInput(f"{path} is over the limit of {MOST_BYTES:,} bytes for a transcript")
-    return parse(path.read_bytes(), path)
+    return file.read()
 
 
 def encode(header: TranscriptHeader, exchanges: list[Exchange]) -> bytes:
@@ -66,35 +74,68 @@ def encode(header: TranscriptHeader, exchanges: list[Exchange]) -> bytes:
 
 
 class TranscriptFile:
-    """Each exchange is on the disk before it is used. Threads may share it."""
+    """Each exchange is on the disk before it is used. Threads may share it, but processes not.
+
+    A new file is made with the first exchange, so that a server which gives none leaves none.
+    """
 
     def __init__(self, path: Path, header: TranscriptHeader) -> None:
-        self.path, self.header, self._lock = path, header, threading.Lock()
+        self.path, self.header, self._turn = path, header, threading.Lock()
         self.exchanges: list[Exchange] = []
-        self._whole = 0
+        self._file: BinaryIO | None = None
+        self._whole_bytes = 0
         if path.exists():
-            found, self.exchanges, self._whole = load(path)
-            if found != header:
-                raise MalformedInput(
-                    f"{path} is a transcript of {found.endpoint!r} for the release "
-                    f"{found.release!r}; name a new file"
-                )
+            self._open()
+
+    def _open(self) -> BinaryIO:
+        file = self.path.open("r+b")
+        try:
+            _reserve(file, self.path)
+            if content := _content(file, self.path):
+                found, self.exchanges, self._whole_bytes = parse(content, self.path)
+                if found != self.header:
+                    raise MalformedInput(
+                        f"{self.path} is a transcript of {found.endpoint!r} for the release "
+                        f"{found.release!r}; name a new file"
+                    )
+            else:
+                self._whole_bytes = file.write(encode(self.header, []))
+        except BaseException:
+            file.close()
+            raise
+        self._file = file
+        return file
+
+    def close(self) -> None:
+        with self._turn:
+            if self._file:
+                self._file.close()
 
     @property
     def is_full(self) -> bool:
-        return self._whole > 0.9 * MOST_BYTES
+        return self._whole_bytes > 0.9 * MOST_BYTES
 
     def append(self, exchange: Exchange) -> None:
-        with self._lock:
-            if not self._whole:
-                start = encode(self.header, [])
-                write_bytes(self.path, start, private=True)
-                self._whole = len(start)
-            with self.path.open("r+b") as file:
-                file.seek(self._whole - 1)
-                gap = b"" if file.read(1) == b"\n" else b"\n"
-                file.write(gap + msgspec.json.encode(exchange) + b"\n")
-                self._whole = file.truncate()
-                file.flush()
-                os.fsync(file.fileno())
+        with self._turn:
+            file = self._file
+            if file is None:
+                write_bytes(self.path, encode(self.header, []), private=True)
+                file = self._open()
+            file.seek(self._whole_bytes - 1)
+            gap = b"" if file.read(1) == b"\n" else b"\n"  # an editor may have dropped the last
+            file.write(gap + msgspec.json.encode(exchange) + b"\n")
+            self._whole_bytes = file.truncate()
+            file.flush()
+            os.fsync(file.fileno())
             self.exchanges.append(exchange)
+
+
+def _reserve(file: BinaryIO, path: Path) -> None:
+    """Two commands would write over each other's answers."""
+    with suppress(OSError):  # this file system has no locks
+        try:
+            lock_file(file, wait=False)
+        except (BlockingIOError, PermissionError):
+            raise MalformedInput(
+                f"another command is adding to {path}; wait for it, or name a new file"
+            ) from None

@@ -123,9 +123,16 @@ def answers_needed(path: PathLike, *, head: str, limits: Limits = DEFAULT_LIMITS
     return next((each.count for each in probed if each.digest in asked), None)
 
 
-def rests_on_transcript(path: PathLike, *, head: str, limits: Limits = DEFAULT_LIMITS) -> bool:
+def stored_transcript(
+    path: PathLike, *, head: str, limits: Limits = DEFAULT_LIMITS
+) -> bytes | None:
+    """The transcript of an API that the case rests on, or None for any other case."""
     with open_evidence(Path(path), limits) as evidence:
-        return _Case(evidence, parse_head(head)).on_transcript
+        for seen in _Case(evidence, parse_head(head)).charge.observations:
+            stored = evidence.model(seen.answers) if seen.is_transcript else {}
+            if "transcript" in stored:
+                return stored["transcript"].tobytes()
+    return None
 
 
 def _finding(evidence: Evidence) -> Finding:
@@ -171,7 +178,7 @@ class _Case:
         if self.on_transcript and rerun is None:
             raise MalformedInput(
                 "this case is about a suspect's outputs, on which the base must be run again; "
-                "use `zkcred judge`, ml_adapters.llm.judge or ml_adapters.pytorch.judge_outputs"
+                "call ml_adapters.pytorch.judge_outputs or, for an API, ml_adapters.llm.judge"
             )
 
     def match(self, suspect: Model | None, answers: ArrayLike | None, parent: Model | None) -> None:
@@ -375,6 +382,11 @@ class _Case:
         yield "Investigations left out of the log, and releases left out of this case."
         if self.charge.observations:
             yield "That the suspect gave the recorded answers: it was not asked again."
+        if self.on_transcript:
+            yield (
+                "That the operator chose the inputs, the answers to keep and the model's settings "
+                "without regard to any row: a choice among true answers could name anyone."
+            )
         if self.finding.accused and self.finding.leads:
             yield "The finding's leads, which have no certificate."
         yield "That each enrolled name and public key is the person's whom it names."

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from tracing.carriers.rounds.carrier import RoundsCarrier
 
 _MOST_ROUNDS = 1_000_000  # reading makes one pass for each
+_FIT_TOLERANCE = 0.01  # floats do not replay bit for bit
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,14 @@ class Rereader:
         seen = [each for each in self.charge.observations if each.probes == reading.probes]
         if seen and seen[0].is_transcript and self.rerun:
             require(reading.carrier == "spread", "a transcript shows only the spread carrier")
-            return self.rerun(carrier, self.evidence.model(seen[0].answers), reading.coverage.notes)
+            stored, claimed = self.evidence.model(seen[0].answers), reading.coverage
+            readout = self.rerun(carrier, stored, claimed.notes)
+            require(
+                abs(readout.coverage.fit - claimed.fit) <= _FIT_TOLERANCE,
+                f"the answers fit the base to {readout.coverage.fit:.1%}, and the finding says "
+                f"{claimed.fit:.1%}; any module and `forward` must be those of the case",
+            )
+            return readout
         asked = reading.source
         probed = self.log.all(records.Probed, self.moment)
         probed = [each for each in probed if (each.release, each.carrier, each.digest) == asked]

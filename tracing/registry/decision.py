@@ -81,6 +81,10 @@ class NewCase:
         counts = [(name, len(slots)) for name, slots in self.issued.items()]
         asked = format_budget(budget) if budget else DEFAULT_BUDGET
         question: list[object] = [self.weights, observations, counts, asked]
+        # The same outputs can be read through another module or `forward`, which the fit shows.
+        for read in self.readouts:
+            if read.observation and read.observation.is_transcript:
+                question.append(f"{read.readout.coverage.fit:.3f}")
         # Evidence casts no doubt on a suspect that was traced before it.
         demotions = sum(
             each.release in self.releases and each.cause != "evidence"

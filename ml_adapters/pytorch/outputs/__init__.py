@@ -17,6 +17,7 @@ from tracing.budget import BudgetLike
 from tracing.carriers.function.carrier import blend
 from tracing.carriers.function.fitting import boundary
 from tracing.carriers.interface import Carrier, Readout
+from tracing.formats import DEFAULT_LIMITS, Limits
 from tracing.models import is_float
 from tracing.records.suspects import Transcript
 from zkcred.arrays import Array, Model, as_array
@@ -57,9 +58,11 @@ def judge_outputs(
     head: str,
     forward: Forward | None = None,
     device: Device = None,
+    limits: Limits = DEFAULT_LIMITS,
 ) -> tracing.Judgement:
     """`tracing.judge` for a case of `trace_outputs`, whose evidence holds inputs and outputs."""
-    return tracing.judge(path, head=head, rerun=partial(_read, module, forward, device))
+    rerun = partial(_read, module, forward, device)
+    return tracing.judge(path, head=head, rerun=rerun, limits=limits)
 
 
 def tied_inputs(
@@ -85,10 +88,8 @@ def tied_inputs(
     with network_like(module, registry.get_release(release).carrier("spread"), device) as network:
 
         def batches(some: Array, given: Any = None) -> ArrayBatches:
-            gaps = np.full(len(some), -1)
-            return ArrayBatches(
-                stored_arrays(some, gaps if given is None else given), forward, network
-            )
+            answers = np.full(len(some), -1) if given is None else given
+            return ArrayBatches(stored_arrays(some, answers), forward, network, module)
 
         @torch.no_grad()
         def logits_of(some: Array) -> Array:
@@ -96,6 +97,7 @@ def tied_inputs(
             return as_array(class_logits(rows))
 
         if labels is not None:
+            # Making a reader turns the network into the reference that fits.
             OutputReader(network, batches(examples, labels).first())
         examples = examples.astype(np.float32)
         return blend(examples, *boundary(logits_of, examples, logits_of(examples), count))
@@ -110,7 +112,7 @@ def _read(
     notes: tuple[str, ...] | None,
 ) -> Readout:
     with network_like(module, carrier, device) as network:
-        batches = ArrayBatches(stored, forward, network)
+        batches = ArrayBatches(stored, forward, network, module)
         reader = OutputReader(network, batches.first(), notes)
         for batch in batches.every():
             reader.add(batch)

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ml_adapters.pytorch.outputs.network import Network
 from ml_adapters.pytorch.outputs.residuals import Batch
@@ -53,14 +54,38 @@ def _call(module: nn.Module, inputs: Any) -> Any:
     return module(**inputs) if isinstance(inputs, dict) else module(inputs)
 
 
-class ArrayBatches:
-    """Cuts the arrays into batches, after one trial run has shown what the answers are."""
+class _WeightsUnused(TorchFunctionMode):
+    """Refuses to compute with a module's weights. The caller's may be a recipient's copy."""
 
-    def __init__(self, stored: Model, forward: Forward | None, network: Network) -> None:
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self._weights = {id(tensor) for tensor in module.parameters()}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        is_used = any(id(each) in self._weights for each in (*args, *kwargs.values()))
+        if is_used and isinstance(result, Tensor):
+            raise MalformedInput(
+                "`forward` uses your own module's weights, which could carry a recipient's mark; "
+                "it must use only the module that it is given"
+            )
+        return result
+
+
+class ArrayBatches:
+    """Cuts the arrays into batches, after one trial run has shown what the answers are.
+
+    `own` is the caller's module, whose architecture the `network` has.
+    """
+
+    def __init__(
+        self, stored: Model, forward: Forward | None, network: Network, own: nn.Module
+    ) -> None:
         inputs, answers = _split(stored)
         self._forward, self._inputs, self._device = forward or _call, inputs, network.device
         try:
-            with torch.no_grad():
+            with torch.no_grad(), _WeightsUnused(own):
                 shape = tuple(self._outputs(slice(2), network.module).shape[1:])
         except (RuntimeError, TypeError, IndexError) as error:
             cause = str(error).partition("\n")[0]
@@ -74,9 +99,15 @@ class ArrayBatches:
         self._size = min(max(min(sizes), 1), 1024)
 
     def first(self) -> list[Batch]:
-        count = min(-(-_FIRST_ROWS[self._kind] // self._rows_each), len(self._answers))
-        starts = range(0, count, self._size)
-        return [self._of(slice(start, min(start + self._size, count))) for start in starts]
+        """The first inputs that have an answer, since a suspect may have refused some."""
+        answers = self._answers.reshape(len(self._answers), -1)
+        given = answers >= 0 if self._kind == "labels" else np.isfinite(answers)
+        answered = np.flatnonzero(given.any(1))
+        if not len(answered):
+            raise MalformedInput("the outputs are all gaps, so nothing was traced")
+        chosen = answered[: math.ceil(_FIRST_ROWS[self._kind] / self._rows_each)]
+        starts = range(0, len(chosen), self._size)
+        return [self._of(chosen[start : start + self._size]) for start in starts]
 
     def every(self) -> Iterator[Batch]:
         starts = track(range(0, len(self._answers), self._size), "Reading outputs")
@@ -86,16 +117,16 @@ class ArrayBatches:
     def rows(self) -> int:
         return len(self._answers) * self._rows_each
 
-    def _of(self, part: slice) -> Batch:
+    def _of(self, part: slice | Array) -> Batch:
         run, answers = partial(self._rows, part), as_tensor(self._answers[part]).to(self._device)
         if self._kind == "labels":
             return Batch(run, choices=answers.nan_to_num(-1).long().ravel())
         return Batch(run, answers.float().view(-1, self._width))
 
-    def _rows(self, part: slice, module: nn.Module) -> Tensor:
+    def _rows(self, part: slice | Array, module: nn.Module) -> Tensor:
         return self._outputs(part, module).reshape(-1, self._width)
 
-    def _outputs(self, part: slice, module: nn.Module) -> Tensor:
+    def _outputs(self, part: slice | Array, module: nn.Module) -> Tensor:
         tensors = {}
         for key, array in self._inputs.items():
             tensor = as_tensor(array[part]).to(self._device)

@@ -83,12 +83,13 @@ class Network:
 
     def pull_back(self, outputs: Tensor, residuals: Tensor) -> None:
         """Add J^T r to the gradient."""
-        if not outputs.requires_grad:
+        if outputs.requires_grad:
+            outputs.backward(residuals, inputs=self._tensors)
+        if all(tensor.grad is None for tensor in self._tensors):
             raise UnsupportedModel(
-                "the module's outputs have no gradient in its marked weights; it must not detach "
-                "them or take an argmax, and its `forward` must not turn gradients off"
+                "the outputs have no gradient in the marked weights; they must come from the "
+                "module that `forward` is given, with no detach, argmax or no_grad"
             )
-        outputs.backward(residuals, inputs=self._tensors)
 
     def gradient_of(self, site: Site) -> Floats | None:
         """For the mark, and so through the reference's gains."""
@@ -106,6 +107,7 @@ def _find_matrices(module: nn.Module, carrier: SpreadCarrier) -> list[_HeldMatri
     base = carrier.context.base
     site_of = {name: site for site in carrier.sites for name in site.names}
     sources = {}
+    # Marked tensors come last, so that one of them wins over an unmarked one that it is tied to.
     for name, spec in sorted(describe(base).items(), key=lambda pair: pair[0] in site_of):
         if is_float(spec.dtype) and len(spec.shape) > 1 and spec.size:
             sources[spec.shape, widen(_sampled(base[name])).tobytes()] = name
@@ -121,7 +123,8 @@ def _find_matrices(module: nn.Module, carrier: SpreadCarrier) -> list[_HeldMatri
 
 def _sampled(tensor: Any) -> Any:
     values = tensor.reshape(-1)
-    return values[:: len(values) // _SAMPLE | 1]
+    stride = len(values) // _SAMPLE | 1  # odd, so that it does not keep to a few columns
+    return values[::stride]
 
 
 def spread_carrier(carrier: Carrier) -> SpreadCarrier:
@@ -141,12 +144,13 @@ def network_like(module: nn.Module, carrier: Carrier, device: Device) -> Iterato
     It may be a recipient's copy, and a readout must not depend on any row.
     """
     spread = spread_carrier(carrier)
-    if hasattr(module, "from_pretrained") and hasattr(module, "config_class"):
+    if hasattr(type(module), "from_pretrained") and hasattr(type(module), "config_class"):
         with pretrained_network(type(module), module.config, spread, device) as network:
             yield network
         return
     weights = _named_as_in(module, spread.context.base) if isinstance(module, nn.Module) else None
-    with workbench(module, weights, device=_best(device)) as bench, _full_precision():
+    device = _gpu_by_default(device)
+    with workbench(module, weights, device=device) as bench, _full_precision():
         yield Network(bench.module, spread)
 
 
@@ -155,7 +159,7 @@ def pretrained_network(
     kind: Any, config: Any, carrier: SpreadCarrier, device: Device
 ) -> Iterator[Network]:
     """The base as a class of `transformers`, whose own loader knows how files name its tensors."""
-    place = choose_device(nn.Module(), _best(device))
+    place = choose_device(nn.Module(), _gpu_by_default(device))
     with isolated(place), _full_precision():
         state = {name: as_tensor(array) for name, array in carrier.context.base.items()}
         try:
@@ -171,7 +175,7 @@ def pretrained_network(
         yield Network(module.to(place).eval(), carrier)
 
 
-def _best(device: Device) -> Device:
+def _gpu_by_default(device: Device) -> Device:
     return "cuda" if device is None and torch.cuda.is_available() else device
 
 

@@ -65,7 +65,7 @@ def calibrate(runs: Iterable[Run]) -> tuple[Comparison, float, float]:
 
 
 def _kept(outputs: Tensor, batch: Batch) -> Run:
-    """Only the outputs that a fit needs, since a vocabulary is wide."""
+    """Only the outputs that a fit needs, as a vocabulary is wide. A choice moves to column 0."""
     if batch.columns is not None:
         return outputs.gather(1, batch.columns), Batch(batch.run, batch.numbers)
     if batch.choices is None or batch.sampled or outputs.shape[1] <= _CONTENDERS:
@@ -94,7 +94,9 @@ def _after_sigmoid(outputs: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _of_unit_length(outputs: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
+    """A row with one number has only its sign left, which any model would fit."""
     given = numbers.isfinite()
+    numbers = numbers.where(given.sum(1, keepdim=True) > 1, math.nan)
     lengths = [each.where(given, 0).norm(dim=1, keepdim=True) for each in (outputs, numbers)]
     return outputs / lengths[0].clamp(min=_TINY), numbers / lengths[1]
 
@@ -149,7 +151,7 @@ class _NumberComparison:
 
     def fit(self, closeness: float, rows: int) -> float:
         """The share of a typical row's power that the base explains."""
-        return -math.expm1(-max(closeness, 0))
+        return 1 - math.exp(-max(closeness, 0))
 
 
 def _number_comparison(runs: Sequence[Run]) -> _NumberComparison:
@@ -227,8 +229,6 @@ def _answered(outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
 def _choice_comparison(runs: Sequence[Run]) -> tuple[_ChoiceComparison, float]:
     """The likeliest temperature, and the answers' surprise at it."""
     answered, sampled = [_answered(*run) for run in runs], runs[0][1].sampled
-    if not sum(len(choices) for _, choices in answered):
-        raise MalformedInput("the first answers are all gaps, so nothing was traced")
 
     def surprise(temperature: float) -> float:
         each = (

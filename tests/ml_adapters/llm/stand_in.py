@@ -3,6 +3,7 @@
 import json
 import random
 import threading
+from collections.abc import Callable
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -21,22 +22,40 @@ from tests.seeds import shifted
 TEMPLATE = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}<s>assistant:"
 
 
-def tokenizer():
+def sample_texts():
+    chooser = random.Random(0)
+    return [*islice(prompts.requests(chooser), 500), *islice(prompts.openings(chooser), 500)]
+
+
+def byte_level_tokenizer():
     inner = tokenizers.Tokenizer(tokenizers.models.BPE())
     inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     inner.decoder = tokenizers.decoders.ByteLevel()
-    chooser = random.Random(0)
-    texts = [*islice(prompts.requests(chooser), 500), *islice(prompts.openings(chooser), 500)]
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=900, special_tokens=["<s>", "</s>"], show_progress=False
     )
-    inner.train_from_iterator(texts, trainer)
+    inner.train_from_iterator(sample_texts(), trainer)
+    return wrapped(inner)
+
+
+def word_tokenizer():
+    """A random model's text splits into the tokens that it wrote only if they are whole words."""
+    words = sorted({f"▁{word}" for text in sample_texts() for word in text.split()})
+    numbers = {word: number for number, word in enumerate(["<s>", "</s>", "?", *words])}
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(numbers, unk_token="?"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    inner.decoder = tokenizers.decoders.Metaspace(prepend_scheme="never")
+    inner.add_special_tokens(["<s>", "</s>"])
+    return wrapped(inner)
+
+
+def wrapped(inner):
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=inner, eos_token="</s>", chat_template=TEMPLATE
     )
 
 
-def save_model(folder, kind="llama", seed=0):
+def save_model(folder, kind="llama", seed=0, tokenizer=byte_level_tokenizer):
     torch.manual_seed(shifted(seed))
     words = tokenizer()
     sizes = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 2}
@@ -54,7 +73,7 @@ def save_model(folder, kind="llama", seed=0):
 
 @dataclass
 class StandIn:
-    """`dialect` is "llama.cpp" or "vLLM", which differ in how they give log-probabilities."""
+    """`dialect` is "llama.cpp", "vLLM" or "OpenAI", which give log-probabilities in their ways."""
 
     model: torch.nn.Module
     words: transformers.PreTrainedTokenizerFast
@@ -65,6 +84,7 @@ class StandIn:
     hidden_prompt: str = ""
     pooling: str = "mean"
     fail_after: float = np.inf  # requests
+    tamper: Callable | None = None  # changes a reply, given its number; may return another status
     raw_reply: tuple | None = None  # a status, headers and a body
     seen: list = field(default_factory=list)  # the headers and the body of each request
     generator: torch.Generator = field(default_factory=lambda: torch.manual_seed(shifted(1)))
@@ -81,6 +101,14 @@ class StandIn:
             return 402, {"error": "out of credit"}
         if route == "models":
             return 200, {"data": [{"id": "suspect"}]}
+        if self.dialect == "OpenAI" and {"top_k", "return_tokens_as_token_ids"} & request.keys():
+            return 400, {"error": "unknown argument"}
+        status, reply = self.answer(route, request)
+        if self.tamper:
+            status = self.tamper(len(self.seen), reply) or status
+        return status, reply
+
+    def answer(self, route, request):
         if route == "embeddings":
             return 200, self.embed(self.words(request["input"])["input_ids"])
         chat = route != "completions"
@@ -93,9 +121,8 @@ class StandIn:
                 [{"role": "system", "content": self.hidden_prompt}] if self.hidden_prompt else []
             )
             text = self.words.apply_chat_template(hidden + request["messages"], tokenize=False)
-        return 200, self.complete(
-            self.words(text)["input_ids"], request, chat, min(top, self.most_top)
-        )
+        tokens = self.words(text, add_special_tokens=not chat)["input_ids"]
+        return 200, self.complete(tokens, request, chat, min(top, self.most_top))
 
     @torch.no_grad()
     def embed(self, tokens):
@@ -109,31 +136,30 @@ class StandIn:
         temperature = request["temperature"] if self.temperature is None else self.temperature
         given, steps = [], []
         while len(given) < min(request["max_tokens"], 24) and 1 not in given:
-            logs = (
-                self.model(torch.tensor([prompt + given]), use_cache=False)
-                .logits[0, -1]
-                .log_softmax(0)
-            )
+            logits = self.model(torch.tensor([prompt + given]), use_cache=False).logits
+            logs = logits[0, -1].log_softmax(0)
             chances = (logs / max(temperature, 1e-9)).softmax(0)
             given.append(int(torch.multinomial(chances, 1, generator=self.generator)))
-            rivals = [self.entry(token, logs) for token in logs.topk(top).indices.tolist()]
-            steps.append(self.entry(given[-1], logs) | {"top_logprobs": rivals})
+            tokens = [given[-1], *logs.topk(top).indices.tolist()]
+            chosen, *rivals = (self.entry(token, logs, request) for token in tokens)
+            steps.append(chosen | {"top_logprobs": rivals})
         text = self.words.decode(given, skip_special_tokens=True)
         choice = {"message": {"content": text}} if chat else {"text": text}
         choice["finish_reason"] = "stop" if 1 in given else "length"
         choice["logprobs"] = {"content": steps} if top else None
-        if top and self.dialect == "vLLM" and not chat:
+        if top and self.dialect != "llama.cpp" and not chat:
             tops = [{e["token"]: e["logprob"] for e in step["top_logprobs"]} for step in steps]
             choice["logprobs"] = {"tokens": [step["token"] for step in steps], "top_logprobs": tops}
         usage = {"prompt_tokens": len(prompt), "completion_tokens": len(given)}
         return {"choices": [choice], "usage": usage}
 
-    def entry(self, token, logs):
-        from_llama = self.dialect == "llama.cpp"
-        text = self.words.decode([token], skip_special_tokens=from_llama)
-        return {"token": text, "logprob": float(logs[token])} | (
-            {"id": token} if from_llama else {}
-        )
+    def entry(self, token, logs, request):
+        entry, inner = {"logprob": float(logs[token])}, self.words.backend_tokenizer
+        if self.dialect == "llama.cpp":
+            return entry | {"token": inner.decode([token]), "id": token}
+        if request.get("return_tokens_as_token_ids"):
+            return entry | {"token": f"token_id:{token}"}
+        return entry | {"token": inner.decode([token], skip_special_tokens=False)}
 
 
 @contextmanager
@@ -144,11 +170,8 @@ def serving(stand_in):
             request = json.loads(body or "{}")
             stand_in.seen.append((dict(self.headers), request))
             status, reply = stand_in.reply(self.path.removeprefix("/v1/"), request)
-            status, headers, content = stand_in.raw_reply or (
-                status,
-                {},
-                json.dumps(reply).encode(),
-            )
+            encoded = status, {}, json.dumps(reply).encode()
+            status, headers, content = stand_in.raw_reply or encoded
             self.send_response(status)
             for name, value in {"content-length": len(content), **headers}.items():
                 self.send_header(name, value)

@@ -1,8 +1,10 @@
 """A suspect's server learns no secret, and can neither redirect nor flood the client."""
 
+import bisect
 import gzip
 from contextlib import closing
 
+import msgspec
 import pytest
 
 from ml_adapters.llm import client
@@ -62,6 +64,22 @@ def test_a_bad_response_is_an_error_after_one_request(reply, words):
     with pytest.raises(EndpointError, match=words):
         send(server)
     assert len(server.seen) == 1
+
+
+def test_a_response_is_kept_only_if_a_transcript_could_nest_it():
+    def nested(depth):
+        return b"[" * depth + b"]" * depth
+
+    def is_too_deep(depth):
+        try:
+            msgspec.json.decode(nested(depth), type=msgspec.Raw)
+        except RecursionError:
+            return True
+        return False
+
+    limit = bisect.bisect(range(1, 10**6), False, key=is_too_deep)
+    with pytest.raises(EndpointError, match="no JSON"):
+        send(StandIn(None, None, raw_reply=(200, {}, nested(limit - 50))))
 
 
 @pytest.mark.parametrize("ending", ["", "/", " ", "/chat/completions", "/embeddings/"])

@@ -1,12 +1,15 @@
 """An API is traced, reported and judged through the command line."""
 
 import json
+import sys
 
 import pytest
+import torch
 from click.testing import CliRunner
 
+import ml_adapters
 import tracing
-from ml_adapters import llm
+from ml_adapters import llm, pytorch
 from tests.ml_adapters.llm.stand_in import serving
 from zkcred.errors import MalformedInput
 from zkcred_cli.main import main
@@ -40,12 +43,40 @@ def test_a_judge_runs_the_pass_again_from_the_evidence_alone(operator, tmp_path)
     ruling = json.loads(run("judge", "evidence", "--head", head, "--json").stdout)
     assert [(e["name"], e["basis"]) for e in ruling["accused"]] == [("bob", "copy-or-answers")]
     assert any("not asked again" in gap for gap in ruling["not_checked"])
+    assert any("choice among true answers" in gap for gap in ruling["not_checked"])
     run("judge", "evidence", "--head", head, "--suspect", transcript)
     transcript.write_bytes(b"".join(transcript.read_bytes().splitlines(keepends=True)[:-1]))
     refused = run("judge", "evidence", "--head", head, "--suspect", transcript, status=1)
     assert "not the one that the case investigated" in refused.stderr
     with pytest.raises(MalformedInput, match="must be run again"):
         tracing.judge("evidence", head=head)
+
+
+def test_a_judge_of_a_modules_outputs_is_told_what_to_call(embedder):
+    tokens = torch.arange(64).view(4, 16)
+    outputs = embedder.server().model(tokens)[0]
+    finding = pytorch.trace_outputs(
+        embedder.registry, embedder.model, tokens, outputs, release="v1"
+    )
+    embedder.registry.evidence(finding.case, "evidence")
+    refused = run("judge", "evidence", "--head", embedder.registry.head(), status=2)
+    assert "judge_outputs" in refused.stderr
+
+
+def test_a_missing_extra_is_named(operator, monkeypatch):
+    monkeypatch.delattr(ml_adapters, "llm")
+    monkeypatch.delitem(sys.modules, "ml_adapters.llm")
+    monkeypatch.setitem(sys.modules, "openai", None)
+    assert '".[llm]"' in run("trace", "reg", "--transcript", "file", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [("thé".encode("utf-16"), "save it as UTF-8"), (b"\n", "no prompt")]
+)
+def test_a_file_of_prompts_that_cannot_be_used_is_refused(operator, tmp_path, content, message):
+    (tmp_path / "prompts.txt").write_bytes(content)
+    asking = ["--release", "v1", "--endpoint", "http://127.0.0.1:1/v1", "--prompts", "prompts.txt"]
+    assert message in run("trace", "reg", *asking, status=2).stderr
 
 
 def test_a_failure_says_how_to_go_on(operator):

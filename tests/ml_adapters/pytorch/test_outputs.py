@@ -99,6 +99,33 @@ def test_the_modules_own_weights_play_no_part_and_stay_as_they_are(leak):
     assert all(np.array_equal(v, leak.copies["alice"][k]) for k, v in alices.state_dict().items())
 
 
+def test_a_forward_that_uses_the_callers_own_weights_is_refused(leak):
+    alices, outputs = leak.served(leak.copies["alice"]), leak.module(leak.inputs)
+    with pytest.raises(MalformedInput, match="your own module's weights"):
+        leak.trace(outputs, module=alices, forward=lambda module, x: module[2:](alices[:2](x)))
+
+
+def test_another_forward_is_another_question(leak):
+    outputs = leak.served()(leak.inputs)
+    mistaken = leak.trace(outputs, forward=lambda module, x: module(x + 0.1))
+    mended = leak.trace(outputs)
+    assert mended.case != mistaken.case
+    assert mended.readings[0].coverage.fit > mistaken.readings[0].coverage.fit
+
+
+def test_refusing_the_first_inputs_does_not_help_a_suspect(leak):
+    outputs = leak.served()(leak.inputs)
+    outputs[:50] = torch.nan
+    assert names(leak.trace(outputs).accused) == ["bob"]
+
+
+def test_one_number_in_each_row_is_an_error_and_not_a_verdict(leak):
+    with pytest.raises(MalformedInput, match="no two numbers"):
+        leak.trace(top(leak.served()(leak.inputs) - 100, 1))
+    with pytest.raises(UnsupportedModel, match="do not fit"):
+        leak.trace(top(leak.served()(leak.inputs).softmax(1), 1))
+
+
 def test_labels_at_ties_name_the_owner(leak):
     ties = pytorch.tied_inputs(leak.registry, leak.module, leak.inputs, release="v1", count=1500)
     labels = leak.served()(torch.from_numpy(ties)).argmax(1)
@@ -123,7 +150,7 @@ def test_a_changed_copy_is_read_against_the_base_changed_alike_and_judged(
     head = leak.registry.head()
     ruling = pytorch.judge_outputs(tmp_path / "evidence", network(seed=9), head=head)
     assert names(ruling.accused) == ["bob"]
-    with pytest.raises(InvalidEvidence):
+    with pytest.raises(InvalidEvidence, match="must be those of the case"):
         pytorch.judge_outputs(
             tmp_path / "evidence", leak.module, head=head, forward=lambda m, x: m(x.flip(1))
         )
@@ -183,7 +210,7 @@ def test_answers_that_do_not_fit_are_an_error_and_cost_nothing(leak):
         ((5, 63), np.zeros((5, CLASSES)), "does not take these inputs"),
         ((5, 64), np.full(5, CLASSES), "a label is a whole number"),
         ((5, 64), np.full(5, -1), "all gaps"),
-        ((5, 64), np.full((5, CLASSES), np.nan), "no two numbers"),
+        ((5, 64), np.full((5, CLASSES), np.nan), "all gaps"),
     ],
 )
 def test_malformed_arrays_are_refused_with_the_cause(leak, inputs, outputs, words):
@@ -197,6 +224,9 @@ def test_a_module_of_another_shape_or_without_gradients_is_refused(leak):
         leak.trace(outputs, module=network(outputs=3))
     with pytest.raises(UnsupportedModel, match="no gradient"):
         leak.trace(outputs, forward=lambda module, x: module(x).detach())
+    other = deepcopy(leak.module)
+    with pytest.raises(UnsupportedModel, match="no gradient"):
+        leak.trace(outputs, forward=lambda _, x: other(x))
 
 
 def test_a_pretrained_class_gets_the_base_through_its_own_loader(tmp_path):
@@ -216,3 +246,8 @@ def test_a_pretrained_class_gets_the_base_through_its_own_loader(tmp_path):
     finding = pytorch.trace_outputs(registry, module, tokens, module(tokens).logits, release="v1")
     assert finding.verdict == tracing.Verdict.ATTRIBUTE
     assert names(finding.accused) == ["alice"]
+
+    wrapper = nn.Sequential(module)  # PEFT's and those of `torch.compile` hand on attributes
+    wrapper.from_pretrained, wrapper.config_class = module.from_pretrained, module.config_class
+    again = pytorch.trace_outputs(registry, wrapper, tokens, module(tokens).logits, release="v1")
+    assert again.case == finding.case
