@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from tracing.formats.sealed_model import unseal as unseal
     from tracing.judgement.public import PublicJudgement as PublicJudgement
     from tracing.judgement.public import judge_public as judge_public
-    from tracing.judgement.replay import Judgement as Judgement
     from tracing.judgement.replay import judge as judge
+    from tracing.judgement.ruling import Judgement as Judgement
     from tracing.records.finding import Finding as Finding
     from tracing.records.finding import Verdict as Verdict
     from tracing.records.receipts import Receipt as Receipt
@@ -25,7 +25,7 @@ export_lazily(
     Answers="tracing.records.suspects",
     Federation="tracing.federation",
     Finding="tracing.records.finding",
-    Judgement="tracing.judgement.replay",
+    Judgement="tracing.judgement.ruling",
     PublicJudgement="tracing.judgement.public",
     Receipt="tracing.records.receipts",
     Registry="tracing.registry.registry",
