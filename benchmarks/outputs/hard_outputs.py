@@ -22,7 +22,8 @@ from ml_adapters import pytorch
 from ml_adapters.pytorch.attacks import distil
 from zkcred.arrays import Array
 
-_FIRST_LABELS = 500  # of the queries: ordinary images, which show how the suspect was pruned
+_FIRST_LABELS = 500  # of ordinary images, which show how the suspect was pruned
+_HARD = ("pruned 70%", "fine-tuned")
 _STUDENTS = 2  # of the ten copies, since each takes a training run
 
 
@@ -31,9 +32,8 @@ def from_labels(registry: tracing.Registry, run: Run, suspect: nn.Module) -> tra
         return networks.logits(suspect, inputs).argmax(1)
 
     module, first = run.network(), run.fashion.train.x[:_FIRST_LABELS]
-    count = QUERIES - _FIRST_LABELS
     ties = pytorch.tied_inputs(
-        registry, module, first, release="v1", count=count, labels=api(first)
+        registry, module, first, release="v1", count=QUERIES, labels=api(first)
     )
     return pytorch.trace_outputs(registry, module, ties, api(ties), release="v1")
 
@@ -46,9 +46,10 @@ def from_logits(registry: tracing.Registry, run: Run, suspect: nn.Module) -> tra
 
 def suspects(run: Run, base: nn.Module, copies: Mapping) -> Iterator[tuple[str, str, nn.Module]]:
     """Each leak's name, its owner and its network."""
-    for name, leaks in [("as issued", copies), *attacked(run, copies)]:
-        for client, weights in leaks.items():
-            yield name, client, load(run.network(), weights)
+    changed = [(name, leaks) for name, leaks in attacked(run, copies) if name in _HARD]
+    for name, leaks in [("as issued", copies), *changed]:
+        for client in CLIENTS[: run.settings.pick(5, 10)]:
+            yield name, client, load(run.network(), leaks[client])
     inputs = run.fashion.train.x[SERVERS : 2 * SERVERS]
     for client in CLIENTS[:_STUDENTS]:
         teacher = load(run.network(), copies[client])

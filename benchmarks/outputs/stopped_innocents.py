@@ -40,7 +40,7 @@ def trial(template: KeyedRelease, suspect: str, rng: np.random.Generator) -> Row
             inputs = rng.standard_normal((INPUTS_A_LOOK, *SHAPE), np.float32)
             outputs = networks.logits(served, inputs).numpy()
             outputs += rng.normal(0, 0.05 * outputs.std(), outputs.shape)
-            batches = ArrayBatches(stored_arrays(inputs, outputs), None, network)
+            batches = ArrayBatches(stored_arrays(inputs, outputs), None, network, module)
             reader = reader or OutputReader(network, batches.first(), notes=())
             reader.add(batches.first()[0])
             read = CarrierReadout(release, "spread", reader.readout("outputs", 0))

@@ -15,7 +15,7 @@ from ml_adapters.pytorch.outputs.network import Network
 from ml_adapters.pytorch.outputs.reader import OutputReader
 from ml_adapters.pytorch.outputs.residuals import Batch
 from ml_adapters.pytorch.training import Device
-from tracing.carriers.interface import Carrier, Readout
+from tracing.carriers.interface import Carrier, Coverage, Readout
 from tracing.progress import track
 from zkcred.arrays import Model
 from zkcred.errors import MalformedInput, UnsupportedModel
@@ -128,7 +128,7 @@ def stored_files(transcript: bytes, config: bytes, tokenizer: bytes) -> Model:
 
 
 def read_stored(
-    carrier: Carrier, stored: Model, notes: tuple[str, ...] | None, device: Device = None
+    carrier: Carrier, stored: Model, earlier: Coverage | None, device: Device = None
 ) -> Readout:
     if set(stored) != set(_FILES):
         raise UnsupportedModel(
@@ -142,6 +142,7 @@ def read_stored(
     config = folders.read_config(settings)
     with folders.open_network(config, carrier, exchanges[0].api, device) as network:
         vocabulary = Vocabulary(tokenizer, config)
+        notes = earlier.notes if earlier else None
         reader = TranscriptReader(network, vocabulary, kind_of(exchanges[0]), notes)
         reader.extend(exchanges)
         return reader.readout()

@@ -42,6 +42,7 @@ class Coverage(msgspec.Struct, frozen=True):
     total: int
     fit: float  # agreement of what was read with the base, from 0 to 1
     notes: tuple[str, ...] = ()  # what had to be undone, such as "channel permutation"
+    steps: int = 0  # by which a reading of outputs was refined
 
 
 @dataclass(frozen=True)

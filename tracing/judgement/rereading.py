@@ -83,7 +83,7 @@ class Rereader:
         if seen and seen[0].is_transcript and self.rerun:
             require(reading.carrier == "spread", "a transcript shows only the spread carrier")
             stored, claimed = self.evidence.model(seen[0].answers), reading.coverage
-            readout = self.rerun(carrier, stored, claimed.notes)
+            readout = self.rerun(carrier, stored, claimed)
             require(
                 abs(readout.coverage.fit - claimed.fit) <= _FIT_TOLERANCE,
                 f"the answers fit the base to {readout.coverage.fit:.1%}, and the finding says "

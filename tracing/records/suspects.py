@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tracing.carriers.interface import Carrier, Readout
+from tracing.carriers.interface import Carrier, Coverage, Readout
 from tracing.formats.contents import encodable
 from tracing.formats.folder_files import walk
 from tracing.models import describe
@@ -30,8 +30,8 @@ class Answers:
 
 
 # Runs the base on a stored transcript, and gives the carrier's readout. It takes an ML framework,
-# so an adapter supplies it. The last argument is a reading's notes, which fix what the pass chose.
-OutputPass: TypeAlias = Callable[[Carrier, Model, tuple[str, ...] | None], Readout]
+# so an adapter supplies it. The last argument, if it is an earlier reading's, fixes what it chose.
+OutputPass: TypeAlias = Callable[[Carrier, Model, Coverage | None], Readout]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Trace the default mark from what any differentiable module's copy gives for any inputs."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,12 +12,13 @@ import tracing
 from ml_adapters.pytorch.outputs.arrays import ArrayBatches, Forward, stored_arrays
 from ml_adapters.pytorch.outputs.network import network_like
 from ml_adapters.pytorch.outputs.reader import OutputReader
+from ml_adapters.pytorch.outputs.refinement import affordable_steps, refine
 from ml_adapters.pytorch.outputs.residuals import class_logits
 from ml_adapters.pytorch.training import Device
 from tracing.budget import BudgetLike
 from tracing.carriers.function.carrier import blend
 from tracing.carriers.function.fitting import boundary
-from tracing.carriers.interface import Carrier, Readout
+from tracing.carriers.interface import Carrier, Coverage, Readout
 from tracing.formats import DEFAULT_LIMITS, Limits
 from tracing.models import is_float
 from tracing.records.suspects import Transcript
@@ -109,11 +111,21 @@ def _read(
     device: Device,
     carrier: Carrier,
     stored: Model,
-    notes: tuple[str, ...] | None,
+    earlier: Coverage | None,
 ) -> Readout:
     with network_like(module, carrier, device) as network:
         batches = ArrayBatches(stored, forward, network, module)
-        reader = OutputReader(network, batches.first(), notes)
+        first = batches.first()
+        reader = OutputReader(network, first, earlier.notes if earlier else None)
         for batch in batches.every():
             reader.add(batch)
-        return reader.readout("outputs", batches.rows)
+        plain = reader.readout("outputs", batches.rows)
+        sample = partial(first[0].run, network.module)
+        # The count of operations differs between devices, so a judge takes the finding's steps.
+        steps = earlier.steps if earlier else affordable_steps(sample, batches.rows)
+        if not steps:
+            return plain
+        refine(network, reader.comparison, list(batches.every()), steps)
+        refined = reader.readout("outputs", batches.rows, steps=steps)
+        # Solving can also magnify noise. The second reader then prefers the plain parts.
+        return replace(refined, parts=refined.parts + plain.parts)

@@ -1,5 +1,6 @@
 """A private module that holds a release's base, or a reference, and gathers gradients."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from tracing.models import describe, is_float
 from zkcred.arrays import Array, Model
 from zkcred.errors import UnsupportedModel
 
+_SMALL_MOVE = 1  # in amplitudes, over all weights: a mark has about 1 in any one direction
 _SAMPLE = 251  # values by which a tensor is recognised
 
 
@@ -90,6 +92,26 @@ class Network:
                 "the outputs have no gradient in the marked weights; they must come from the "
                 "module that `forward` is given, with no detach, argmax or no_grad"
             )
+
+    @contextmanager
+    def moved_along_gradient(self) -> Iterator[float]:
+        """Add a small multiple of S g, where S holds the mark's variances. Give that multiple."""
+        steps, length = [], 0.0
+        for matrix in self._matrices:
+            if matrix.site and matrix.tensor.grad is not None:
+                amplitudes = torch.from_numpy(np.outer(matrix.site.rows, matrix.site.columns))
+                amplitudes = amplitudes.to(self.device).view(matrix.tensor.shape)
+                if matrix.gains is not None:
+                    amplitudes = amplitudes * matrix.gains.view(amplitudes.shape)
+                in_amplitudes = matrix.tensor.grad * amplitudes
+                length += float(in_amplitudes.double().square().sum())
+                steps.append((matrix.tensor, matrix.tensor.data, in_amplitudes * amplitudes))
+        multiple = _SMALL_MOVE / (math.sqrt(length) or 1)
+        for tensor, weights, step in steps:
+            tensor.data = weights + multiple * step
+        yield multiple
+        for tensor, weights, _ in steps:
+            tensor.data = weights
 
     def gradient_of(self, site: Site) -> Floats | None:
         """For the mark, and so through the reference's gains."""

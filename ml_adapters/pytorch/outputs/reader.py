@@ -47,7 +47,7 @@ class OutputReader:
         if notes is None:
             best = self._search(best)
         network.become(best.reference)
-        self._comparison = best.comparison
+        self.comparison = best.comparison
 
     @torch.no_grad()
     def _try(self, reference: str) -> _Candidate:
@@ -56,42 +56,41 @@ class OutputReader:
         return _Candidate(reference, *calibrate(runs))
 
     def _search(self, base: _Candidate) -> _Candidate:
-        """Each family is followed for as long as it fits no worse."""
+        """Each family is followed until it fits worse than the base."""
         first, best = self._first[0], base
         kind = "numbers" if first.choices is None else "sampled" if first.sampled else "top"
         for families, below in zip((FINE, COARSE), _SEARCH_BELOW[kind], strict=True):
             for family in track(families if best.fit < below else [], "Trying references"):
-                previous = base
                 for candidate in map(self._try, family):
                     if candidate.beats(best):
                         best = candidate
-                    if previous.beats(candidate):
+                    if base.beats(candidate):
                         break
-                    previous = candidate
         return best
 
     def add(self, batch: Batch) -> None:
-        compared = self._comparison.compare(batch.run(self._network.module), batch)
+        compared = self.comparison.compare(batch.run(self._network.module), batch)
         self._network.pull_back(compared.outputs, compared.residuals)
         self._rows += len(compared.closeness)
         self._closeness += float(compared.closeness.sum())
 
     @property
     def fit(self) -> float:
-        return self._comparison.fit(self._closeness / self._rows, self._rows) if self._rows else 0
+        return self.comparison.fit(self._closeness / self._rows, self._rows) if self._rows else 0
 
-    def readout(self, unit: str, total: int, *, doubted: bool = False) -> Readout:
-        """Of all that was added so far, out of `total` answers.
+    def readout(self, unit: str, total: int, *, doubted: bool = False, steps: int = 0) -> Readout:
+        """Of all that was added so far, out of `total` answers, after any `steps` of refinement.
 
         If it is `doubted` that the suspect saw the same inputs, no fit makes it related.
         """
         carrier, reference = self._network.carrier, self._network.reference
-        coverage = Coverage(unit, self._rows, total, self.fit, (reference,) if reference else ())
+        notes = (reference,) if reference else ()
+        coverage = Coverage(unit, self._rows, total, self.fit, notes, steps)
         return read_gradient(
             carrier.context,
             carrier.sites,
             self._network.gradient_of,
             coverage,
             related=self.fit >= RELATED and not doubted,
-            levelled=self._first[0].choices is None,
+            levelled=self._first[0].choices is None and not steps,
         )

@@ -20,6 +20,7 @@ _CONTENDERS = 32  # classes that a greedy choice is fitted on
 _WORST_CHOICE = 8  # nats; no answer counts as more surprising than this
 _LUCK = 5  # nats: nearly three times the deviation of one sampled token's surprise
 _CLEAR_GAIN = 4  # nats, for another temperature than the one that was asked for
+_GRID_RATIO = 1.4  # between temperatures that stand for the top choice
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Compared:
     outputs: Tensor  # in the form of the answers, with their graph
     residuals: Tensor  # weighted
     closeness: Tensor  # one value for each row that has an answer
+    weigh: Callable[[Tensor], Tensor]  # the residuals that a change of the outputs would explain
 
 
 class Comparison(Protocol):
@@ -147,7 +149,7 @@ class _NumberComparison:
         weights = 1 / (errors / given.sum(1).clamp(min=1) + self.typical)
         powers = (numbers.square() + expected.square()).sum(1) / 2
         closeness = -(errors / powers + 1e-12).log()[powers > 0]
-        return Compared(outputs, residuals * weights[:, None], closeness)
+        return Compared(outputs, residuals * weights[:, None], closeness, weights[:, None].mul)
 
     def fit(self, closeness: float, rows: int) -> float:
         """The share of a typical row's power that the base explains."""
@@ -198,7 +200,8 @@ class _ChoiceComparison:
     def compare(self, outputs: Tensor, batch: Batch) -> Compared:
         outputs, choices = _answered(outputs, batch)
         logits = outputs.detach()
-        residuals = -(logits / self.temperature).softmax(1)
+        chances = (logits / self.temperature).softmax(1)
+        residuals = -chances
         residuals.scatter_add_(1, choices, torch.ones_like(choices, dtype=logits.dtype))
         if self.sampled:
             logs = logits.log_softmax(1)
@@ -206,7 +209,11 @@ class _ChoiceComparison:
             closeness = logs.gather(1, choices)[:, 0].clamp(min=-30) + entropies
         else:
             closeness = (logits.gather(1, choices)[:, 0] - logits.amax(1)).exp()
-        return Compared(outputs, residuals, closeness)
+
+        def weigh(change: Tensor) -> Tensor:
+            return chances * (change - (chances * change).sum(1, keepdim=True))
+
+        return Compared(outputs, residuals, closeness, weigh)
 
     def fit(self, closeness: float, rows: int) -> float:
         """A choice's likelihood under the base, over that of one which the base would make."""
@@ -245,6 +252,9 @@ def _choice_comparison(runs: Sequence[Run]) -> tuple[_ChoiceComparison, float]:
         best_two = torch.cat([outputs.topk(2).values for outputs, _ in answered])
         gaps = (best_two[:, 0] - best_two[:, 1]).sort().values
         floor = float(gaps[min(2, len(gaps) - 1)]) / 2 + 1e-6
-        costs = {each: surprise(each) for each in (floor * 1.4**step for step in range(30))}
+        # The grid is fixed, since at a tie the gaps are rounding, which a judge cannot repeat.
+        first = math.ceil(math.log(floor, _GRID_RATIO))
+        temperatures = [_GRID_RATIO**step for step in range(first, first + 40)]
+        costs = {each: surprise(each) for each in temperatures}
     temperature = min(costs, key=costs.__getitem__)
     return _ChoiceComparison(temperature, sampled), costs[temperature]

@@ -9,7 +9,7 @@ from torch import nn
 
 import tracing
 from ml_adapters import pytorch
-from ml_adapters.pytorch.outputs import arrays
+from ml_adapters.pytorch.outputs import arrays, refinement
 from tests.registries import names, seeded_registry
 from tests.seeds import shifted
 from tracing import attacks
@@ -55,6 +55,11 @@ class Leak:
 @pytest.fixture
 def leak(tmp_path):
     return Leak(tmp_path / "reg", network())
+
+
+@pytest.fixture(autouse=True)
+def _few_steps(monkeypatch):
+    monkeypatch.setattr(refinement, "_MOST_STEPS", 4)
 
 
 def top(values, count):
@@ -161,6 +166,25 @@ def test_ties_follow_a_pruned_suspect(leak):
     options = {"release": "v1", "count": 2000, "labels": suspect(leak.inputs).argmax(1)}
     ties = pytorch.tied_inputs(leak.registry, leak.module, leak.inputs, **options)
     assert names(leak.trace(suspect(torch.from_numpy(ties)).argmax(1), ties).accused) == ["bob"]
+
+
+def test_refinement_finds_what_one_pass_drowns_and_the_judge_takes_its_steps(tmp_path, monkeypatch):
+    """Inputs with a large common part give J one direction that is far stronger than the rest."""
+    leak = Leak(
+        tmp_path / "reg", nn.Sequential(nn.Linear(64, 512), nn.Linear(512, 512), nn.Linear(512, 4))
+    )
+    inputs = leak.inputs + 30
+    outputs = leak.served()(inputs)
+    with monkeypatch.context() as patch:
+        patch.setattr(refinement, "_OPERATIONS", 0)
+        assert not leak.trace(outputs, inputs, budget="9.9e-7").accused
+    finding = leak.trace(outputs, inputs)
+    assert names(finding.accused) == ["bob"]
+
+    monkeypatch.setattr(refinement, "_OPERATIONS", 0)
+    leak.registry.evidence(finding.case, tmp_path / "evidence")
+    ruling = pytorch.judge_outputs(tmp_path / "evidence", leak.module, head=leak.registry.head())
+    assert names(ruling.accused) == ["bob"]
 
 
 def test_a_single_output_is_enough(tmp_path):
