@@ -190,3 +190,15 @@ def test_format_2_issues_the_same_folder_with_its_variant_and_its_transposed_tie
     assert issued == stored
     variant = tracing.open_model(folder / "alice" / "model.fp16.safetensors")
     assert names(registry.trace(variant).accused) == ["alice"]
+
+
+def test_format_2_cases_on_answers_are_judged():
+    from ml_adapters import llm, pytorch
+    from tests.fixtures.make import answering_module
+
+    folder = FIXTURES / "format-2" / "answered"
+    head = (folder / "text.head").read_text()
+    text = llm.judge(folder / "text.evidence", head=head, transcript=folder / "transcript.jsonl")
+    head = (folder / "module.head").read_text()
+    module = pytorch.judge_outputs(folder / "module.evidence", answering_module(), head=head)
+    assert names(text.accused) == names(module.accused) == ["alice"]

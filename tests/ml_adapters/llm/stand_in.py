@@ -55,10 +55,10 @@ def wrapped(inner):
     )
 
 
-def save_model(folder, kind="llama", seed=0, tokenizer=byte_level_tokenizer):
+def save_model(folder, kind="llama", seed=0, tokenizer=byte_level_tokenizer, width=96):
     torch.manual_seed(shifted(seed))
     words = tokenizer()
-    sizes = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 2}
+    sizes = {"hidden_size": width, "intermediate_size": width * 8 // 3, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 4, "vocab_size": len(words), "initializer_range": 0.08}
     if kind == "bert":
         model = transformers.BertModel(transformers.BertConfig(**sizes), add_pooling_layer=False)
