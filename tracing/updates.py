@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -142,7 +142,12 @@ def is_adapter(specs: Mapping[str, TensorSpec]) -> bool:
     return bool(bare) and others <= max(_SAVED_WHOLE, len(pairs))
 
 
-def match_updates(suspect: Model, wanted: Mapping[str, Update]) -> dict[str, Update]:
+class FoundUpdate(NamedTuple):
+    update: Update
+    sources: Set[str]  # the names of its factors in the suspect
+
+
+def match_updates(suspect: Model, wanted: Mapping[str, Update]) -> dict[str, FoundUpdate]:
     """For each wanted update, the suspect's that resembles it most, scaled to length 1.
 
     Only the products count, so names of modules, ranks, scales and bases make no difference.
@@ -151,17 +156,17 @@ def match_updates(suspect: Model, wanted: Mapping[str, Update]) -> dict[str, Upd
     for name, update in wanted.items():
         by_shape[update.shape][name] = update.normalised()
     stacks = {shape: _Stack(updates) for shape, updates in by_shape.items()}
-    best: dict[str, tuple[float, Update]] = {}
-    for update in _candidates(suspect, stacks.keys()):
+    best: dict[str, tuple[float, FoundUpdate]] = {}
+    for update, sources in _candidates(suspect, stacks.keys()):
         for turned in (update, update.transposed()):
             if stack := stacks.get(turned.shape):
                 name, cosine = stack.nearest(turned)
                 if cosine > best.get(name, (_LEAST_COSINE,))[0]:
-                    best[name] = cosine, turned
-    return {name: update for name, (_, update) in best.items()}
+                    best[name] = cosine, FoundUpdate(turned, sources)
+    return {name: found for name, (_, found) in best.items()}
 
 
-def _candidates(suspect: Model, shapes: Collection[tuple[int, int]]) -> Iterator[Update]:
+def _candidates(suspect: Model, shapes: Collection[tuple[int, int]]) -> Iterator[FoundUpdate]:
     """Each update of one of these shapes, either way round, and the sum of each module's."""
     specs, by_module = describe(suspect), defaultdict(list)
     for pair in factor_pairs(specs):
@@ -170,10 +175,13 @@ def _candidates(suspect: Model, shapes: Collection[tuple[int, int]]) -> Iterator
             by_module[pair.module, shape].append(pair)
     for pairs in by_module.values():
         updates = [pair.read(suspect) for pair in pairs]
+        sources = [{pair.up, pair.down} for pair in pairs]
         if len(updates) > 1:
             ups, downs = zip(*updates, strict=True)
             updates.append(Update(np.hstack(ups), np.vstack(downs)))
-        yield from (update.thinned().normalised() for update in updates)
+            sources.append(set().union(*sources))
+        for update, names in zip(updates, sources, strict=True):
+            yield FoundUpdate(update.thinned().normalised(), names)
 
 
 class _Stack:

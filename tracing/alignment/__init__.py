@@ -3,12 +3,12 @@
 Start with `passes.py`, which lists the steps. spec/alignment.md describes the method.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Set
 
 import numpy as np
 
 from tracing.alignment.notes import name_disguises
-from tracing.alignment.passes import Found, find_tensors, pair_by_shape
+from tracing.alignment.passes import find_tensors, pair_by_shape, sources_of
 from tracing.alignment.pieces import assemble
 from tracing.alignment.tensors import Tensors
 from zkcred.arrays import Array, LazyModel, Model
@@ -21,7 +21,7 @@ class Alignment(LazyModel):
 
     Rows and columns keep the suspect's scales and signs. `notes` says what had to be undone.
     `related` is False if no tensor resembled the base's, so that they were paired by shape alone.
-    `sources` are the suspect's tensors that it draws on.
+    `sources_by_name` has, for each tensor, those of the suspect that it is made from.
     """
 
     def __init__(
@@ -30,10 +30,15 @@ class Alignment(LazyModel):
         fetch: Callable[[str], Array],
         notes: list[str],
         related: bool,
-        sources: Collection[str] = (),
+        sources_by_name: Mapping[str, Set[str]] | None = None,
     ) -> None:
         super().__init__(names, fetch)
-        self.notes, self.related, self.sources = tuple(notes), related, sources
+        self.notes, self.related = tuple(notes), related
+        self.sources_by_name = sources_by_name or {}
+
+    @property
+    def sources(self) -> Set[str]:
+        return {source for each in self.sources_by_name.values() for source in each}
 
 
 def align(base: Model, suspect: Model, names: Collection[str]) -> Alignment | None:
@@ -53,10 +58,5 @@ def align(base: Model, suspect: Model, names: Collection[str]) -> Alignment | No
         return match.arrange(suspect[match.source], wanted[name])
 
     notes = name_disguises(found, wanted, theirs)
-    held = [name for name in wanted if name in found]
-    sources = {source for name in held for source in _sources(found[name])}
-    return Alignment(held, fetch, notes, bool(by_content), sources)
-
-
-def _sources(match: Found) -> list[str]:
-    return [piece.source.name for piece in match] if isinstance(match, list) else [match.source]
+    sources = {name: sources_of([found[name]]) for name in wanted if name in found}
+    return Alignment(list(sources), fetch, notes, bool(by_content), sources)

@@ -4,7 +4,7 @@ A carrier never sees the code. It is handed one row to embed, and reads without 
 independence is the premise of every certificate.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -67,6 +67,7 @@ class Readout:
     residuals: Callable[[], Iterable[Iterable[Weighed]]] | None = field(default=None, repr=False)
     from_parent: bool = False  # whether a parent's weights went into the values
     breadth: float = 1  # the share of the marked weights on which the values rest
+    sources: Set[str] = field(default=frozenset(), repr=False)  # the suspect's tensors, if read
 
 
 @dataclass(frozen=True)

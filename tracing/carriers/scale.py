@@ -91,7 +91,8 @@ class ScaleCarrier(Carrier):
         if not values.any():  # the base's own scales say nothing of any bit
             values = np.full_like(values, np.nan)
         coverage = Coverage("scales", int(kept.sum()), kept.size, cosine, aligned.notes)
-        return Readout(values, coverage, related=aligned.related or not self._is_other(suspect))
+        related = aligned.related or not self._is_other(suspect)
+        return Readout(values, coverage, related=related, sources=aligned.sources)
 
     def _is_other(self, suspect: Model) -> bool:
         """Whether its matrices are another model's. Scales are alike in most models."""

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tracing import records
-from tracing.alignment import align
 from tracing.certificates.screening import find_marks
 from tracing.formats import Limits, open_model
 from tracing.formats.packed import unpacked
@@ -52,14 +51,15 @@ def checked_digest(
             raise UnsupportedModel(
                 f"{path} was not read whole, so it was not logged: {converted.unread[0]}"
             )
-        readouts = read_suspect(store, [release], converted, ())
-        shows_recipient = _shows(readouts, release.name, recipient.slot)
+        first = read_suspect(store, [release], converted, ())
+        readouts = list(first)
+        shows_recipient = _shows(first, release.name, recipient.slot)
         if signed.specs != converted.specs:  # a receipt covers only a checkpoint's model
             in_signed = read_suspect(store, [release], signed, ())
             shows_recipient &= _shows(in_signed, release.name, recipient.slot)
             readouts += in_signed
         if shows_recipient:
-            readouts += _read_second_copies(store, release, converted)
+            readouts += _read_second_copies(store, release, unpacked(converted), first)
         digest = model_digest(signed)
     # The same words for another's copy as for the base, or this would be a trace for free.
     if not shows_recipient:
@@ -79,18 +79,19 @@ def checked_digest(
     return digest
 
 
-def _read_second_copies(store: Store, release: "Release", model: Model) -> Iterator[CarrierReadout]:
+def _read_second_copies(
+    store: Store, release: "Release", model: Model, readouts: list[CarrierReadout]
+) -> Iterator[CarrierReadout]:
     """A reading takes one tensor for each weight. So set those aside, and read what is left."""
-    base, rest = release.base, unpacked(model)
-    matrices = [name for name, spec in describe(base).items() if len(spec.shape) > 1]
-    aligned = align(base, rest, matrices)
-    while aligned is not None and aligned.related:
-        left = {name: spec for name, spec in describe(rest).items() if name not in aligned.sources}
-        if all(len(spec.shape) < 2 for spec in left.values()):
+    specs = describe(model)
+    while True:
+        used = {name for each in readouts if each.readout.related for name in each.readout.sources}
+        left = {name: spec for name, spec in specs.items() if name not in used}
+        if len(left) in (0, len(specs)):
             return
-        rest = DescribedModel(left, rest.__getitem__)
-        yield from read_suspect(store, [release], rest, ())
-        aligned = align(base, rest, matrices)
+        specs = left
+        readouts = read_suspect(store, [release], DescribedModel(left, model.__getitem__), ())
+        yield from readouts
 
 
 def _shows(readouts: list[CarrierReadout], release: str, slot: int) -> bool:

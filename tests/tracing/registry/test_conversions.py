@@ -10,6 +10,7 @@ import tracing
 import zkcred
 from benchmarks.support import junk
 from tests.registries import names, small_model
+from tests.tracing import fine_tunes
 from tests.tracing.formats.exports import perceptron, write_gguf
 from tracing import Receipt, attacks, open_model, write_model
 from tracing.formats import Limits
@@ -166,6 +167,25 @@ def test_so_is_a_file_that_holds_another_copy_too(release, copies, tmp_path, suf
     release.deliver("alice", beside_alice(again=again, unrelated=small_model(1)))
     with pytest.raises(UnsupportedModel, match="more than the copy of 'alice'"):
         release.deliver("alice", beside_alice(again=again, old=attacks.quantised(copies["bob"], 4)))
+
+
+@pytest.mark.parametrize("form", ["merged", "extracted"])
+def test_a_second_copy_is_found_where_only_the_parent_shows_it(registry, tmp_path, form):
+    public = fine_tunes.parent()
+    base = fine_tunes.fine_tune(public) if form == "extracted" else fine_tunes.adapter()
+    release = registry.release(base, name="v1", parent=public)
+    alice, bob = release.issue("alice"), release.issue("bob")
+    if form == "merged":
+        alice, bob = (fine_tunes.merged(public, each) for each in (alice, bob))
+    else:
+        alice, bob = (attacks.extracted_adapter(each, public, 16) for each in (alice, bob))
+    (tmp_path / "out").mkdir()
+    write_model(alice, None, tmp_path / "out/model.safetensors")
+    write_model(attacks.quantised(alice, 6), None, tmp_path / "out/small.safetensors")
+    release.deliver("alice", tmp_path / "out")
+    write_model(attacks.quantised(bob, 6), None, tmp_path / "out/small.safetensors")
+    with pytest.raises(UnsupportedModel, match="more than the copy of 'alice'"):
+        release.deliver("alice", tmp_path / "out")
 
 
 def test_the_weights_that_a_receipt_covers_must_be_those_that_trace(release, copies, tmp_path):

@@ -83,7 +83,8 @@ class FunctionCarrier(ProbedCarrier):
             return None
         layer /= layer[kept] @ base[kept] / (base[kept] @ base[kept])
         values = self._read_layer(np.where(kept, layer, base), base)
-        return Readout(values, Coverage("weights", int(kept.sum()), base.size, fit, aligned.notes))
+        coverage = Coverage("weights", int(kept.sum()), base.size, fit, aligned.notes)
+        return Readout(values, coverage, sources=aligned.sources)
 
     def _read_layer(self, layer: Array, before: Array) -> Values:
         """Least squares in the space of weights, where rounding and noise are white."""

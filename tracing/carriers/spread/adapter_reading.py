@@ -5,7 +5,7 @@ The product is the same under any change of basis, and survives merging. With ma
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -43,6 +43,7 @@ class _Sighting:
     times_right: Array
     times_left: Array
     fit: float  # the share of the base's update that the suspect has
+    sources: Set[str]  # the suspect's tensors in which it was seen
     notes: tuple[str, ...] = ()
 
 
@@ -93,20 +94,23 @@ def read_adapter(
         return ([weighed] for _, _, weighed in weighed_bands())
 
     readout = parts.readout(coverage, None, related=True, residuals=residuals)
-    return replace(readout, from_parent=any(_MERGED in each.notes for each in sightings))
+    from_parent = any(_MERGED in each.notes for each in sightings)
+    sources = {name for each in sightings for name in each.sources}
+    return replace(readout, from_parent=from_parent, sources=sources)
 
 
 def _in_adapters(modules: Sequence[AdaptedModule], suspect: Model) -> Iterator[_Sighting]:
     found = match_updates(suspect, {module.pair.up: module.update for module in modules})
     for module in modules:
         left, sizes, right = module.directions
-        if update := found.get(module.pair.up):
+        if module.pair.up in found:
+            update, sources = found[module.pair.up]
             length = float(np.linalg.norm(sizes))
             cosine = update.dot(module.update) / length
             up, down = update.scaled(length / cosine)
             times_right, times_left = up @ (down @ right), down.T @ (up.T @ left)
             yield _Sighting(
-                module, times_right - left * sizes, times_left - right * sizes, cosine**2
+                module, times_right - left * sizes, times_left - right * sizes, cosine**2, sources
             )
 
 
@@ -135,8 +139,8 @@ def _in_merged_model(
         else:
             times_right, times_left = project(matrix, weigher.weigh_whole(matrix), left, right)
         fit = max(0.0, 1 - float(np.sum((left.T @ times_right) ** 2) / np.sum(sizes**2)))
-        notes = (*aligned.notes, _MERGED)
-        yield _Sighting(target.module, times_right, times_left, fit, notes)
+        sources, notes = aligned.sources_by_name[matrix.names[0]], (*aligned.notes, _MERGED)
+        yield _Sighting(target.module, times_right, times_left, fit, sources, notes)
 
 
 def _as_site(name: str, tensor: Array) -> Site:

@@ -32,16 +32,20 @@ def with_adapters_merged(
     public = align_parent(base, parent.load(), list(found)) if found else None
     if public is None:
         return None
-    found = {name: update for name, update in found.items() if name in public}
-    own: Model = aligned if aligned is not None and aligned.related else {}
+    found = {name: each for name, each in found.items() if name in public}
+    own = aligned if aligned is not None and aligned.related else None
 
     def fetch(name: str) -> Array:
-        tensor = own[name] if name in own else public[name]
-        if update := found.get(name):
-            change = update.matrix().reshape(tensor.shape)  # of length 1
+        tensor = own[name] if own and name in own else public[name]
+        if name in found:
+            change = found[name].update.matrix().reshape(tensor.shape)  # of length 1
             missing = np.nan_to_num(widen(base[name]) - widen(tensor), posinf=0, neginf=0)
             tensor = widen(tensor) + np.vdot(change, missing) * change
         return tensor
 
-    notes = [*getattr(own, "notes", ()), "extracted as an adapter"]
-    return Alignment([*own, *public], fetch, notes, related=True)
+    note = "extracted as an adapter"
+    if own is None:
+        sources = {name: each.sources for name, each in found.items()}
+        return Alignment(list(public), fetch, [note], True, sources)
+    # Beside weights that lack nothing, an adapter is scaled to nothing. So it is no source.
+    return Alignment([*own, *public], fetch, [*own.notes, note], True, own.sources_by_name)

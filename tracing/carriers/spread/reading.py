@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
@@ -116,7 +117,8 @@ def read_in_parts(
             sums.add(site, band, band_sums)
         sums.add(site, LAST_BAND, rest)
     again = partial(_residuals, weigher, directions)
-    return sums.readout(weigher.coverage(), sums.whole.precision(), suspect.related, again)
+    readout = sums.readout(weigher.coverage(), sums.whole.precision(), suspect.related, again)
+    return replace(readout, sources=suspect.sources)
 
 
 def _reading_jobs(weigher: Weigher, pattern: Pattern, directions: Model) -> Iterator[Job[SiteSums]]:
