@@ -89,16 +89,16 @@ def _cached(declare: Callable[..., Any]) -> Any:
 
 
 class _ForgivingCache(FunctionCache):  # type: ignore[misc]
-    """A cache only saves time, so neither a power cut nor a full disk may stop a kernel.
-
-    Numba's own `load_overload` first imports all that its compiler needs, and SciPy with it. That
-    is a third of a short command, and compiled code needs only the runtime.
-    """
+    """A cache only saves time, so neither a power cut nor a full disk may stop a kernel."""
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        try:
+        # Numba's own method first imports all that its compiler needs, and SciPy with it. That is
+        # a third of a short command, and compiled code needs only the runtime.
+        with suppress(Exception):  # these are private, and may change
             rtsys.initialize(context)
             return self._load_overload(signature, context)
+        try:
+            return super().load_overload(signature, context)
         except Exception:  # unpickling a damaged file can raise anything
             try:
                 self.flush()

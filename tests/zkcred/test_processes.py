@@ -142,6 +142,11 @@ def test_cached_kernels_run_without_loading_the_compiler():
     assert python(code) == ["True", "False"]
 
 
+def test_a_numba_with_other_internals_still_uses_its_cache(toy):
+    python(ASK, toy)
+    assert python(f"import zkcred.jit; zkcred.jit.rtsys = None{ASK}", toy) == ["1"]
+
+
 @pytest.mark.skipif(not hasattr(os, "getuid"), reason="needs POSIX users")
 def test_with_nowhere_to_write_kernels_cache_only_in_a_private_temporary_folder(toy):
     # A file in a folder's place stops even the superuser, whom permissions would not.
