@@ -24,6 +24,8 @@ _share = threading.local()  # `cores`, in a thread that `sharing_pool` started
 
 def usable_cores() -> int:
     """This thread's share of the cores that the process may run on, or of NUMBA_NUM_THREADS."""
+    if not threading.main_thread().is_alive():  # from then on, Python's pools refuse all work
+        return 1
     if hasattr(_share, "cores"):
         return int(_share.cores)
     limit = os.environ.get("NUMBA_NUM_THREADS", "")

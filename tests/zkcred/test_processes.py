@@ -120,6 +120,20 @@ for child in (True, True, False):
     assert len(set(python(code))) == 9
 
 
+def test_a_model_is_hashed_in_a_thread_that_outlives_the_main_one():
+    code = """
+import threading, numpy as np, zkcred
+def show(after=None):
+    if after:
+        after.join()
+    print(zkcred.digest({"w": np.zeros(1 << 20)}).hex())
+show()
+threading.Thread(target=show, args=[threading.main_thread()]).start()
+"""
+    early, late = python(code, NUMBA_NUM_THREADS=2)
+    assert early == late
+
+
 @pytest.fixture
 def toy(tmp_path):
     (tmp_path / "toy").mkdir()
