@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 _MOST_HELD = 1 << 30  # bytes, by all the copies that are being written
 _TENSORS_HELD = 4  # by each: one that is being written, and the next with its two sources
+_MOST_OPEN = 200  # descriptors, of the 256 that macOS allows a process
 
 
 class SavedCopies(NamedTuple):
@@ -71,20 +72,22 @@ def save_all(store: Store, release: "Release", folder: Path, overwrite: bool) ->
         else:
             require_free(path, overwrite=overwrite, files=files)
             saved.written[name] = path
-    with _shared_work(store, release, len(saved.written)) as embedders:
+    with _shared_work(store, release, len(saved.written), folder) as embedders:
         _save_side_by_side(release, saved.written, overwrite, embedders)
     return saved
 
 
 @contextmanager
-def _shared_work(store: Store, release: "Release", copies: int) -> Iterator[dict[str, Embedder]]:
+def _shared_work(
+    store: Store, release: "Release", copies: int, out: Path
+) -> Iterator[dict[str, Embedder]]:
     """Embedders that make the same copies as the release's carriers, but sooner."""
     from tracing.carriers.spread.extremes import choosing_embedder, is_worth_storing
 
     # A later carrier marks what the earlier ones made, which differs from copy to copy.
     if release.kinds[0] == "spread":
         carrier = cast("SpreadCarrier", release.carrier("spread"))
-        if is_worth_storing(carrier, copies, store.folder):
+        if is_worth_storing(carrier, copies, store.folder, out):
             with choosing_embedder(carrier, store.folder) as embed:
                 yield {"spread": embed}
             return
@@ -95,8 +98,7 @@ def _save_side_by_side(
     release: "Release", paths: dict[str, Path], overwrite: bool, embedders: dict[str, Embedder]
 ) -> None:
     """Threads only write drafts. This one logs them and gives them their names, in order."""
-    largest = max(spec.nbytes for spec in describe(release.base).values())
-    width = max(1, min(usable_cores(), _MOST_HELD // (_TENSORS_HELD * largest)))
+    width = _copies_at_once(release)
     under_way: deque[ExitStack] = deque()
     with sharing_pool(width, usable_cores() // width) as pool, ExitStack() as unfinished:
 
@@ -112,6 +114,14 @@ def _save_side_by_side(
                 under_way.popleft().close()
         for steps in under_way:
             steps.close()
+
+
+def _copies_at_once(release: "Release") -> int:
+    """One for each core, as far as memory and open files allow."""
+    held = _TENSORS_HELD * max(spec.nbytes for spec in describe(release.base).values())
+    shards = len(release.layout.shards) if release.layout else 0
+    descriptors = 2 + 2 * max(1, shards)  # a lock, a sync, and each file with its mapping
+    return max(1, min(usable_cores(), _MOST_HELD // held, _MOST_OPEN // descriptors))
 
 
 @contextmanager

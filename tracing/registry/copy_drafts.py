@@ -47,6 +47,10 @@ class CopyDraft:
         """Make a `write` in another thread end soon."""
         self._cancelled.set()
 
+    def _stop_if_cancelled(self) -> None:
+        if self._cancelled.is_set():
+            raise CancelledError
+
     def digest(self) -> bytes:
         """The written copy's digest. Refuses a file that is not the marked model."""
         if self._digest is None:
@@ -71,8 +75,7 @@ class CopyDraft:
         ):
 
             def fetch(name: str) -> Array:
-                if self._cancelled.is_set():
-                    raise CancelledError
+                self._stop_if_cancelled()
                 tick()
                 if not expected or name != expected[0]:  # a writer may take any order
                     return make(name)
@@ -86,6 +89,7 @@ class CopyDraft:
         hasher = ModelHasher()
 
         def is_as_made(name: str, array: Array) -> bool:
+            self._stop_if_cancelled()
             hasher.add(name, array)
             return checksum(array) == made[name]
 

@@ -1,6 +1,7 @@
 import errno
 import os
 import shutil
+from concurrent.futures import CancelledError
 
 import pytest
 import torch
@@ -106,6 +107,23 @@ def test_each_row_is_logged_before_its_draft_and_the_copies_in_order(
     monkeypatch.setattr(batches, "write_model", write)
     written = release.save_all(tmp_path / "out").written
     assert logged(records.Issued) == logged(records.Copied) == list(written)
+
+
+def test_many_cores_open_no_more_files_than_a_process_may(release, monkeypatch):
+    monkeypatch.setenv("NUMBA_NUM_THREADS", "384")
+    mapped = max(1, len(release.layout.shards))
+    assert 64 < batches._copies_at_once(release) * 2 * (1 + mapped) < 256
+
+
+def test_an_interruption_does_not_wait_for_the_check_of_a_written_file(release, tmp_path):
+    def write_and_cancel(model, layout, path):
+        write_model(model, layout, path)
+        draft.cancel()
+
+    drafting = release.drafting("bob", tmp_path / "bob", False, None)
+    with pytest.raises(CancelledError), drafting as draft:
+        draft.write(write_and_cancel)
+    assert not (tmp_path / "bob").exists()
 
 
 @pytest.mark.parametrize("fault", ["full disk", "unmarked"])

@@ -41,14 +41,17 @@ _ALIGNMENT = 64
 _TRUSTED_FOR = 60.0  # seconds; a disk may decay, so they are checked as often as a stored base is
 
 
-def is_worth_storing(carrier: SpreadCarrier, copies: int, folder: Path) -> bool:
+def is_worth_storing(carrier: SpreadCarrier, copies: int, folder: Path, out: Path) -> bool:
     """Whether the extremes pay for themselves, and leave half of the disk and the memory free.
 
-    Were they too large for the system to cache, reading them would take longer than marking.
+    They go to `folder`, and must not take the room that the copies need in `out`. Were they too
+    large for the system to cache, reading them would take longer than marking.
     """
     specs = describe(carrier.context.base)
     size = 2 * sum(specs[site.names[0]].nbytes for site in carrier.sites)
     room = shutil.disk_usage(folder).free
+    if folder.stat().st_dev == out.stat().st_dev:
+        room -= copies * sum(spec.nbytes for spec in specs.values())
     if hasattr(os, "sysconf"):
         room = min(room, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     return copies >= _FEWEST_COPIES and size < room // 2

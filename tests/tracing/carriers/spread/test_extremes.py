@@ -112,10 +112,12 @@ def test_extremes_that_decay_on_the_disk_make_no_copy(tmp_path):
             copy[INNER[0]]
 
 
-def test_they_are_not_stored_for_a_few_copies_or_on_a_full_disk(tmp_path, monkeypatch):
+def test_they_are_not_stored_for_a_few_copies_or_in_the_room_that_the_copies_need(
+    tmp_path, monkeypatch
+):
     carrier = standard().carrier
-    assert is_worth_storing(carrier, 100, tmp_path)
-    assert not is_worth_storing(carrier, 2, tmp_path)
-    nearly_full = shutil.disk_usage(tmp_path)._replace(free=1 << 20)
-    monkeypatch.setattr(shutil, "disk_usage", lambda folder: nearly_full)
-    assert not is_worth_storing(carrier, 100, tmp_path)
+    size = sum(tensor.nbytes for tensor in standard().base.values())
+    usage = shutil.disk_usage(tmp_path)._replace(free=20 * size)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage)
+    worth = [is_worth_storing(carrier, copies, tmp_path, tmp_path) for copies in (2, 10, 19)]
+    assert worth == [False, True, False]
