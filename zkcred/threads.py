@@ -58,10 +58,12 @@ def in_threads(jobs: Iterable[Job[Result]]) -> Generator[Result, None, None]:
         for run, nbytes in jobs:
             # A huge job stays here too, where it has every core for its own parts.
             shared = threads > 1 and _SMALLEST_SHARED <= nbytes <= _MOST_BYTES_AHEAD
+            # Putting a job off helps only while other threads have work.
+            most_jobs = _MOST_JOBS_AHEAD if shared or ahead else 0
             ahead.append((pool.submit(run).result if shared else run, nbytes))
             bytes_ahead += nbytes
             del run  # before the next job's tensors are read
-            while bytes_ahead > _MOST_BYTES_AHEAD or len(ahead) > _MOST_JOBS_AHEAD:
+            while bytes_ahead > _MOST_BYTES_AHEAD or len(ahead) > most_jobs:
                 bytes_ahead -= ahead[0][1]
                 yield ahead.popleft()[0]()
         for result, _ in ahead:

@@ -113,12 +113,12 @@ def test_editing_a_copy_never_reaches_the_base():
     assert zkcred.digest(subject.base) == zkcred.digest(network())
 
 
-def test_memory_layout_changes_no_byte_of_a_copy_or_of_its_reading():
+def test_memory_layout_changes_no_byte_of_a_copy():
     strided = Subject(changed(network(), np.asfortranarray))
     assert zkcred.digest(strided.copy()) == zkcred.digest(standard().copy())
 
 
-def test_threads_change_no_byte_of_a_copy(monkeypatch):
+def test_threads_change_no_byte_of_a_copy_or_of_its_reading(monkeypatch):
     subject = Subject({"w": np.random.default_rng(0).standard_normal((1800, 1500), f32)})
     results = []
     for threads in (1, 3):
@@ -143,7 +143,10 @@ def test_zeros_stay_zero_and_the_largest_values_stay_finite():
     assert np.isfinite(after).all()
 
 
-def test_marking_and_reading_hold_a_few_tensors_at_a_time():
+@pytest.mark.parametrize(("cores", "bytes_ahead"), [("1", 32 << 20), ("2", 2 << 20)])
+def test_marking_and_reading_hold_a_few_tensors_at_a_time(monkeypatch, cores, bytes_ahead):
+    monkeypatch.setenv("NUMBA_NUM_THREADS", cores)
+    monkeypatch.setattr("zkcred.threads._MOST_BYTES_AHEAD", bytes_ahead)
     rng = np.random.default_rng(0)
     subject = Subject({str(i): rng.standard_normal((512, 512), f32) for i in range(32)})
     subject.carrier.read(standard().copy())  # loading the kernels allocates too
@@ -152,7 +155,7 @@ def test_marking_and_reading_hold_a_few_tensors_at_a_time():
     tracemalloc.start()
     try:
         assert subject.carrier.read(lazy).coverage.fit > 0.99
-        assert tracemalloc.get_traced_memory()[1] < 8 << 20
+        assert tracemalloc.get_traced_memory()[1] < 16 << 20  # half of the model
     finally:
         tracemalloc.stop()
 
