@@ -1,23 +1,42 @@
 """The architecture and the tokenizer of a release's folder. No code from the folder is run."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import msgspec
 import transformers
+from torch import Tensor
+from torch.nn.modules import module as torch_modules
 
 from ml_adapters.llm.passages import Vocabulary
 from ml_adapters.pytorch.outputs.network import Network, pretrained_network, spread_carrier
 from ml_adapters.pytorch.training import Device
 from tracing.carriers.interface import Carrier
 from tracing.formats import Layout
+from tracing.formats.damage import parsed
+from tracing.models import describe
+from zkcred.arrays import Model
 from zkcred.errors import MalformedInput, UnsupportedModel
 
-# Settings with these words can choose code to load, or change how the weights are stored.
-_UNSAFE = ("implementation", "kernels", "kernel_config", "auto_map", "quantization", "custom")
+# Settings with these words can choose code to load, name a model to download, change how the
+# weights are stored, or fill the memory with the names of labels.
+_UNSAFE = (
+    "implementation",
+    "kernels",
+    "kernel_config",
+    "auto_map",
+    "custom",
+    "backbone",
+    "quantization",
+    "num_labels",
+)
+# A judge takes a configuration from evidence, so it must not ask for much more than the base.
+_MOST_LAYERS = 1024
+_MOST_GROWTH = 4  # over the base, since tied tensors are made apart, and fused ones may be split
+_SPARE_TENSORS, _SPARE_NUMBERS = 1024, 1 << 28  # for masks and tables that no file holds
 _TOKENIZER_FILES = (
     "token",
     "vocab",
@@ -50,22 +69,24 @@ def read_config(text: bytes) -> Any:
     try:
         settings = _safe(msgspec.json.decode(text.decode("utf-8-sig"), type=dict[str, Any]))
         kind = settings.pop("model_type", None)
-        if kind not in transformers.CONFIG_MAPPING:
-            raise UnsupportedModel(
-                f"transformers does not know the model type {kind!r}; upgrade it, or pass the "
-                "module to ml_adapters.pytorch.trace_outputs"
-            )
-        return transformers.AutoConfig.for_model(kind, **settings)
-    except (ValueError, TypeError, RecursionError) as error:
+        if isinstance(kind, str) and kind in transformers.CONFIG_MAPPING:
+            return parsed(lambda: transformers.AutoConfig.for_model(kind, **settings))
+    except (MalformedInput, ValueError, RecursionError) as error:
         raise MalformedInput(f"the model's config.json cannot be used: {error}") from error
+    raise UnsupportedModel(
+        f"transformers does not know the model type {kind!r}; upgrade it, or pass the "
+        "module to ml_adapters.pytorch.trace_outputs"
+    )
 
 
 def _safe(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: _safe(value) if isinstance(value, dict) else value
-        for name, value in settings.items()
-        if not name.startswith("_") and not any(word in name for word in _UNSAFE)
-    }
+    kept = {}
+    for name, value in settings.items():
+        if name.endswith(("layer", "layers")) and isinstance(value, int) and value > _MOST_LAYERS:
+            raise MalformedInput(f"{name[:100]!r} is over the limit of {_MOST_LAYERS:,}")
+        if not name.startswith("_") and not any(word in name for word in _UNSAFE):
+            kept[name] = _safe(value) if isinstance(value, dict) else value
+    return kept
 
 
 def writes_text(config: Any) -> bool:
@@ -85,8 +106,32 @@ def open_network(config: Any, carrier: Carrier, api: str, device: Device) -> Ite
             f"a {config.model_type} model cannot be traced through the {api} API; "
             "in Python, pass the module to ml_adapters.pytorch.trace_outputs"
         )
-    with _quiet(), pretrained_network(kind, config, spread_carrier(carrier), device) as network:
+    spread = spread_carrier(carrier)
+    with _quiet(), ExitStack() as opened:
+        with _no_larger_than(spread.context.base):
+            network = opened.enter_context(pretrained_network(kind, config, spread, device))
         yield network
+
+
+@contextmanager
+def _no_larger_than(base: Model) -> Iterator[None]:
+    """Stop the loader while it lays a model out, before it gives the tensors any memory."""
+    specs = describe(base).values()
+    tensors = _MOST_GROWTH * len(specs) + _SPARE_TENSORS
+    numbers = _MOST_GROWTH * sum(spec.size for spec in specs) + _SPARE_NUMBERS
+
+    def count(module: Any, name: str, tensor: Tensor | None) -> None:
+        nonlocal tensors, numbers
+        if tensor is not None and tensor.is_meta:
+            tensors, numbers = tensors - 1, numbers - tensor.numel()
+        if min(tensors, numbers) < 0:
+            raise MalformedInput("the model's config.json describes a far larger one than the base")
+
+    with (
+        torch_modules.register_module_parameter_registration_hook(count),
+        torch_modules.register_module_buffer_registration_hook(count),
+    ):
+        yield
 
 
 def _open_tokenizer(layout: Layout, config: Any) -> Any:

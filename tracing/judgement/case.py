@@ -148,6 +148,9 @@ class JudgedCase:
 
     def _check_shares(self) -> None:
         readers = []
+        sources = {reading.source for reading in self.finding.readings}
+        # Each reading is replayed, so repeats could keep the judge busy at no cost to a forger.
+        require(len(sources) == len(self.finding.readings), "the finding repeats a reading")
         for reading in self.finding.readings:
             terms = self.log.release(reading.release, self.moment)
             carriers = [each for each in terms.carriers if each.kind == reading.carrier]

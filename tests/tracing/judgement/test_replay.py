@@ -351,6 +351,7 @@ def sign_with_a_strangers_key(forgery):
         (choose_decoder_later, "no 'symmetric' decoder"),
         (commit_to_decoder_later, "never had this head"),
         (release_again, "exactly once"),
+        (lambda forgery: forgery.finding["readings"].append(forgery.reading), "repeats a reading"),
         (enlarge_share, "shared out"),
         (drop_reader, "among the carrier's readers"),
         (overspend, "overspent"),
