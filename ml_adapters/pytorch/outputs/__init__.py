@@ -12,7 +12,7 @@ import tracing
 from ml_adapters.pytorch.outputs.arrays import ArrayBatches, Forward, stored_arrays
 from ml_adapters.pytorch.outputs.network import network_like
 from ml_adapters.pytorch.outputs.reader import OutputReader
-from ml_adapters.pytorch.outputs.refinement import affordable_steps, refine
+from ml_adapters.pytorch.outputs.refinement import affordable_steps, refine, require_allowed
 from ml_adapters.pytorch.outputs.residuals import class_logits
 from ml_adapters.pytorch.training import Device
 from tracing.budget import BudgetLike
@@ -115,6 +115,8 @@ def _read(
 ) -> Readout:
     with network_like(module, carrier, device) as network:
         batches = ArrayBatches(stored, forward, network, module)
+        if earlier:
+            require_allowed(earlier.steps, batches.numbers)
         first = batches.first()
         reader = OutputReader(network, first, earlier.notes if earlier else None)
         for batch in batches.every():

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ml_adapters.pytorch.outputs.network import Network
+from ml_adapters.pytorch.outputs.own_weights import weights_unused
 from ml_adapters.pytorch.outputs.residuals import Batch
 from ml_adapters.pytorch.training import as_tensor
 from tracing.progress import track
@@ -54,25 +54,6 @@ def _call(module: nn.Module, inputs: Any) -> Any:
     return module(**inputs) if isinstance(inputs, dict) else module(inputs)
 
 
-class _WeightsUnused(TorchFunctionMode):
-    """Refuses to compute with a module's weights. The caller's may be a recipient's copy."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self._weights = {id(tensor) for tensor in module.parameters()}
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        is_used = any(id(each) in self._weights for each in (*args, *kwargs.values()))
-        if is_used and isinstance(result, Tensor):
-            raise MalformedInput(
-                "`forward` uses your own module's weights, which could carry a recipient's mark; "
-                "it must use only the module that it is given"
-            )
-        return result
-
-
 class ArrayBatches:
     """Cuts the arrays into batches, after one trial run has shown what the answers are.
 
@@ -85,11 +66,17 @@ class ArrayBatches:
         inputs, answers = _split(stored)
         self._forward, self._inputs, self._device = forward or _call, inputs, network.device
         try:
-            with torch.no_grad(), _WeightsUnused(own):
-                shape = tuple(self._outputs(slice(2), network.module).shape[1:])
+            with torch.no_grad(), weights_unused(own):
+                trial = self._outputs(slice(2), network.module)
         except (RuntimeError, TypeError, IndexError) as error:
             cause = str(error).partition("\n")[0]
             raise MalformedInput(f"the module does not take these inputs: {cause}") from error
+        if len(answers) > 1 and len(trial) != 2:
+            raise MalformedInput(
+                f"the module gives {tuple(trial.shape)} for two inputs; use `forward` to give "
+                "each input's outputs along the first axis"
+            )
+        shape = tuple(trial.shape[1:])
         self._width, self._rows_each = shape[-1], math.prod(shape[:-1])
         self._answers, self._kind = answers, _kind_of(answers, shape)
         sizes = [_BATCH_VALUES // math.prod(shape)]
@@ -117,6 +104,10 @@ class ArrayBatches:
     def rows(self) -> int:
         return len(self._answers) * self._rows_each
 
+    @property
+    def numbers(self) -> int:
+        return self.rows * self._width
+
     def _of(self, part: slice | Array) -> Batch:
         run, answers = partial(self._rows, part), as_tensor(self._answers[part]).to(self._device)
         if self._kind == "labels":
@@ -132,9 +123,10 @@ class ArrayBatches:
             tensor = as_tensor(array[part]).to(self._device)
             tensors[key] = tensor.float() if tensor.is_floating_point() else tensor
         outputs = next(_tensors_in(self._forward(module, tensors.get("", tensors))), None)
-        if outputs is None or not outputs.ndim:
+        if outputs is None:
             raise MalformedInput("the module gives no tensor of outputs; say which with `forward`")
-        return outputs[:, None] if outputs.ndim == 1 else outputs
+        # A single output for each input has no axis, and `squeeze` leaves a batch of one none.
+        return outputs.reshape(-1, 1) if outputs.ndim < 2 else outputs
 
 
 def _tensors_in(result: Any) -> Iterator[Tensor]:
@@ -148,12 +140,12 @@ def _tensors_in(result: Any) -> Iterator[Tensor]:
 
 def _kind_of(answers: Array, shape: tuple[int, ...]) -> str:
     """Whether the answers are "numbers" or "labels", for outputs of this shape."""
+    if answers.shape[1:] == shape and shape[-1] > 1:
+        return "numbers"
     values, classes = answers[~np.isnan(answers)], max(shape[-1], 2)
     is_label = np.isin(values, np.arange(-1, classes))
     if shape[-1] == 1 and answers.shape[1:] in (shape, shape[:-1]):
         return "labels" if is_label.all() else "numbers"
-    if answers.shape[1:] == shape:
-        return "numbers"
     if answers.shape[1:] not in (shape[:-1], (*shape[:-1], 1)):
         raise MalformedInput(
             f"the module gives {shape} for each input, and the outputs have {answers.shape[1:]}; "

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ml_adapters.pytorch.outputs.backends import full_precision
 from ml_adapters.pytorch.training import Device, as_tensor, choose_device, isolated, workbench
 from tracing.carriers.interface import Carrier
 from tracing.carriers.spread.carrier import SpreadCarrier
@@ -37,7 +38,8 @@ class Network:
     """Tensors are matched to the base by their values, since loaders rename them."""
 
     def __init__(self, module: nn.Module, carrier: SpreadCarrier) -> None:
-        self.module, self.carrier = module.requires_grad_(False), carrier
+        self.module, self.carrier = module, carrier
+        _prepare(module)
         self._matrices = _find_matrices(module, carrier)
         self._marked: dict[int, list[_HeldMatrix]] = {}  # by the start of their site
         for matrix in self._matrices:
@@ -75,8 +77,10 @@ class Network:
     def holding(self, copy: Model) -> Iterator[None]:
         """Take the weights of a throwaway copy for a while."""
         self._load(copy)
-        yield
-        self._load(self.carrier.context.base)
+        try:
+            yield
+        finally:
+            self._load(self.carrier.context.base)
 
     @torch.no_grad()
     def _load(self, model: Model) -> None:
@@ -93,36 +97,58 @@ class Network:
                 "module that `forward` is given, with no detach, argmax or no_grad"
             )
 
+    def clear_gradient(self) -> None:
+        for tensor in self._tensors:
+            tensor.grad = None
+
     @contextmanager
     def moved_along_gradient(self) -> Iterator[float]:
-        """Add a small multiple of S g, where S holds the mark's variances. Give that multiple."""
-        steps, length = [], 0.0
+        """Add a small multiple of S g, where S holds the mark's variances. Give that multiple.
+
+        This uses up the gradient, whose memory holds first the move and then the unmoved weights.
+        """
+        spare, length = [], 0.0
         for matrix in self._matrices:
             if matrix.site and matrix.tensor.grad is not None:
                 amplitudes = torch.from_numpy(np.outer(matrix.site.rows, matrix.site.columns))
                 amplitudes = amplitudes.to(self.device).view(matrix.tensor.shape)
                 if matrix.gains is not None:
                     amplitudes = amplitudes * matrix.gains.view(amplitudes.shape)
-                in_amplitudes = matrix.tensor.grad * amplitudes
+                in_amplitudes = matrix.tensor.grad.to_dense().mul_(amplitudes)
                 length += float(in_amplitudes.double().square().sum())
-                steps.append((matrix.tensor, matrix.tensor.data, in_amplitudes * amplitudes))
+                spare.append((matrix.tensor.detach(), in_amplitudes.mul_(amplitudes)))
+        self.clear_gradient()
         multiple = _SMALL_MOVE / (math.sqrt(length) or 1)
-        for tensor, weights, step in steps:
-            tensor.data = weights + multiple * step
-        yield multiple
-        for tensor, weights, _ in steps:
-            tensor.data = weights
+        for weights, memory in spare:
+            move = multiple * memory
+            memory.copy_(weights)
+            weights += move
+        try:
+            yield multiple
+        finally:
+            for weights, memory in reversed(spare):  # two may share their memory
+                weights.copy_(memory)
 
     def gradient_of(self, site: Site) -> Floats | None:
         """For the mark, and so through the reference's gains."""
         total = None
         for matrix in self._marked.get(site.start, ()):
             if matrix.tensor.grad is not None:
-                gradient = matrix.tensor.grad
+                gradient = matrix.tensor.grad.to_dense()  # an embedding's may be sparse
                 if matrix.gains is not None:
                     gradient = gradient * matrix.gains.view(gradient.shape)
                 total = gradient if total is None else total + gradient
         return None if total is None else total.cpu().numpy()
+
+
+def _prepare(module: nn.Module) -> None:
+    """Freeze a module that is in eval mode, and let a gradient pass through it."""
+    for parameter in module.parameters():
+        parameter.detach_()  # those of a scripted module's copy are not even leaves
+    for layer in module.modules():
+        if isinstance(layer, nn.RNNBase):  # cuDNN has a backward pass only for training
+            layer.dropout = 0.0
+            layer.train()
 
 
 def _find_matrices(module: nn.Module, carrier: SpreadCarrier) -> list[_HeldMatrix]:
@@ -172,7 +198,7 @@ def network_like(module: nn.Module, carrier: Carrier, device: Device) -> Iterato
         return
     weights = _named_as_in(module, spread.context.base) if isinstance(module, nn.Module) else None
     device = _gpu_by_default(device)
-    with workbench(module, weights, device=device) as bench, _full_precision():
+    with workbench(module, weights, device=device) as bench, full_precision():
         yield Network(bench.module, spread)
 
 
@@ -182,7 +208,7 @@ def pretrained_network(
 ) -> Iterator[Network]:
     """The base as a class of `transformers`, whose own loader knows how files name its tensors."""
     place = choose_device(nn.Module(), _gpu_by_default(device))
-    with isolated(place), _full_precision():
+    with isolated(place), full_precision():
         state = {name: as_tensor(array) for name, array in carrier.context.base.items()}
         try:
             module, report = kind.from_pretrained(
@@ -199,11 +225,6 @@ def pretrained_network(
 
 def _gpu_by_default(device: Device) -> Device:
     return "cuda" if device is None and torch.cuda.is_available() else device
-
-
-def _full_precision() -> Any:
-    """cuDNN's convolutions would round to 10 bits, which is about the size of the mark."""
-    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
 
 
 def _named_as_in(module: nn.Module, base: Model) -> Mapping[str, Array]:

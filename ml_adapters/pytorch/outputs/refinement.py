@@ -13,6 +13,7 @@ from scipy.sparse.linalg import LinearOperator, gmres
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
+from ml_adapters.pytorch.outputs.backends import unfused
 from ml_adapters.pytorch.outputs.network import Network
 from ml_adapters.pytorch.outputs.residuals import Batch, Compared, Comparison
 from tracing.progress import ticker
@@ -28,17 +29,22 @@ _UNEXPLAINED = 0.03  # of the residuals, at which it stops
 
 def affordable_steps(sample: Callable[[], Tensor], rows: int) -> int:
     """For so many `rows` of outputs. `sample` gives a few of them."""
-    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+    with unfused(), FlopCounterMode(display=False) as counter:
         outputs = sample()
     each_step = _PASSES_A_STEP * max(counter.get_total_flops(), 1) * rows / len(outputs)
     steps = min(int(_OPERATIONS / each_step), _MOST_STEPS)
     return steps if steps >= _FEWEST_STEPS and rows * outputs.shape[1] <= _MOST_NUMBERS else 0
 
 
+def require_allowed(steps: int, numbers: int) -> None:
+    """Check the steps that a finding claims, for outputs that hold so many `numbers`."""
+    most = _MOST_STEPS if numbers <= _MOST_NUMBERS else 0
+    if not 0 <= steps <= most:
+        raise MalformedInput(f"these outputs are refined in at most {most} steps, not {steps}")
+
+
 def refine(network: Network, comparison: Comparison, batches: Sequence[Batch], steps: int) -> None:
     """Replace the network's gradient by J^T a."""
-    if not 0 < steps <= _MOST_STEPS:
-        raise MalformedInput(f"a refinement has 1 to {_MOST_STEPS} steps, not {steps}")
 
     def compare(batch: Batch) -> Compared:
         return comparison.compare(batch.run(network.module), batch)
@@ -48,19 +54,20 @@ def refine(network: Network, comparison: Comparison, batches: Sequence[Batch], s
     sizes = [each.residuals.numel() for each in start]
 
     def pull_back(residuals: Array) -> None:
-        network.module.zero_grad()
+        network.clear_gradient()
         parts = torch.from_numpy(residuals).float().to(network.device).split(sizes)
         for batch, part in zip(batches, parts, strict=True):
             outputs = compare(batch).outputs
             network.pull_back(outputs, part.view(outputs.shape))
 
+    def change(batch: Batch, before: Compared) -> Tensor:
+        """Weighted. A logit that the module masks as -inf does not change."""
+        return before.weigh((compare(batch).outputs - before.outputs).nan_to_num(0, 0, 0))
+
     def product(residuals: Array) -> Array:
         pull_back(residuals)
         with torch.no_grad(), network.moved_along_gradient() as distance:
-            moves = [
-                before.weigh(compare(batch).outputs - before.outputs)
-                for batch, before in zip(batches, start, strict=True)
-            ]
+            moves = list(map(change, batches, start))
         tick()
         return _joined(moves) / distance
 

@@ -250,7 +250,7 @@ def _choice_comparison(runs: Sequence[Run]) -> tuple[_ChoiceComparison, float]:
     else:
         # Even if no answer differs from the base's, one that nearly tied could have.
         best_two = torch.cat([outputs.topk(2).values for outputs, _ in answered])
-        gaps = (best_two[:, 0] - best_two[:, 1]).sort().values
+        gaps = (best_two[:, 0] - best_two[:, 1]).nan_to_num(_MASKED, _MASKED).sort().values
         floor = float(gaps[min(2, len(gaps) - 1)]) / 2 + 1e-6
         # The grid is fixed, since at a tie the gaps are rounding, which a judge cannot repeat.
         first = math.ceil(math.log(floor, _GRID_RATIO))

@@ -12,6 +12,7 @@ from tracing.carriers.interface import Context, Coverage, Readout
 from tracing.carriers.spread.chunks import chunks
 from tracing.carriers.spread.parts import LAST_BAND, PartSums
 from tracing.carriers.spread.sites import Floats, Site
+from zkcred.errors import MalformedInput
 
 # Each site is divided by this power of its mean square, or a few would drown the rest.
 _LEVELLING = 1 / 3
@@ -26,11 +27,12 @@ def read_gradient(
     related: bool,
     levelled: bool,
 ) -> Readout:
-    """The values have no scale of their own. A site without a gradient is left out.
+    """The values have no scale of their own. A site without a finite gradient is left out.
 
     It should be `levelled` for exact numbers, but not where each answer is mostly chance.
     """
     sums = PartSums(context.key, context.length, sites, bands=1)
+    is_read = is_spoilt = False
     for site in sites:
         gradient = gradient_of(site)
         if gradient is None:
@@ -38,8 +40,10 @@ def read_gradient(
         evidence = gradient.reshape(site.shape) * site.rows[:, None]
         evidence *= site.columns
         power = np.einsum("ij,ij->i", evidence, evidence).sum(dtype=np.float64) / site.size
+        is_spoilt |= not np.isfinite(power)
         if not 0 < power < np.inf:
             continue
+        is_read = True
         if levelled:
             evidence *= np.float32(power**-_LEVELLING)
         found = np.zeros((2, context.length))
@@ -47,4 +51,9 @@ def read_gradient(
             start, part = site.start + rows.start * site.shape[1], evidence[rows]
             sums.whole.pattern.correlate((start, part, np.ones_like(part)), found)
         sums.add(site, LAST_BAND, found)
+    if is_spoilt and not is_read:  # finding no mark would say nothing
+        raise MalformedInput(
+            "the base's gradient is not finite, so nothing was traced or charged; leave out any "
+            "input that holds NaN, or for which the module gives NaN"
+        )
     return sums.readout(coverage, None, related, None)
