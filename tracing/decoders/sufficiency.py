@@ -14,7 +14,9 @@ from tracing.decoders import normalise
 from tracing.decoders.tables import Values
 
 _SHARE = Fraction(2, 5)  # of the budget: about that of one decoder, on the positive tail
-_MARGIN = 3  # deviations over the threshold: the estimate and the score each have noise of about 1
+# Deviations over the threshold. The estimate and the score each have noise of about 1, so this
+# stops too soon about once in 500 times.
+_MARGIN = 4
 _DOUBT = 2.5  # standard errors by which the colluders' variance may be overrated
 
 

@@ -38,7 +38,7 @@ def test_noise_or_nothing_is_never_enough():
     assert expected_score(noise * np.nan, code, 1) == 0
 
 
-def test_enough_is_about_three_deviations_over_the_real_threshold():
+def test_enough_is_about_four_deviations_over_the_real_threshold():
     (code, noise), budget = average_in_noise(0, 1), Fraction(1, 10**6)
     thresholds = accuse(noise, code, [0], capacity=1000, budget=budget).thresholds
-    assert enough(budget, 1000) - thresholds[1].score == pytest.approx(3, abs=0.3)
+    assert enough(budget, 1000) - thresholds[1].score == pytest.approx(4, abs=0.3)
