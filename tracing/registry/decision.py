@@ -84,7 +84,8 @@ class NewCase:
         # The same outputs can be read through another module or `forward`, which the fit shows.
         for read in self.readouts:
             if read.observation and read.observation.is_transcript:
-                question.append(f"{read.readout.coverage.fit:.3f}")
+                coverage = read.readout.coverage
+                question += [f"{1 - coverage.fit:.1e}", coverage.notes, coverage.steps]
         # Evidence casts no doubt on a suspect that was traced before it.
         demotions = sum(
             each.release in self.releases and each.cause != "evidence"
