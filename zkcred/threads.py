@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 Job: TypeAlias = tuple[Callable[[], Result], int]
 
 _MOST_THREADS = 4  # more would wait for the interpreter's lock, or for memory
-_SMALLEST_SHARED = 1 << 18  # bytes; below this, handing a job over costs more than it saves
+_SMALLEST_SHARED = 1 << 17  # bytes; below this, handing a job over costs more than it saves
 _MOST_BYTES_AHEAD = 1 << 25
 _MOST_JOBS_AHEAD = 32
 
