@@ -64,10 +64,22 @@ def measure(suspect: str, keys: int) -> Iterator[Row]:
 
 
 def cells(settings: Settings) -> Mapping[str, Cell]:
-    return {each: partial(measure, each, settings.pick(100, 1000)) for each in SUSPECTS}
+    # The rate for a copy is not far under the budget, so it takes many keys to show that.
+    runs = [SUSPECTS[0]] * settings.pick(1, 20) + [SUSPECTS[1]]
+    keys = settings.pick(100, 1000)
+    return {f"{each}, run {run}": partial(measure, each, keys) for run, each in enumerate(runs)}
 
 
-EXPERIMENT = Experiment("Innocents under the stopping rule", cells, [Table("Keys under which")])
+def totals(rows: list[Row]) -> Iterator[Row]:
+    for suspect in SUSPECTS:
+        if own := [row for row in rows if row["suspect"] == suspect]:
+            counts = {name: sum(row[name] for row in own) for name in own[0] if name != "suspect"}
+            yield {"suspect": suspect} | counts
+
+
+EXPERIMENT = Experiment(
+    "Innocents under the stopping rule", cells, [Table("Keys under which", totals)]
+)
 
 if __name__ == "__main__":
     main(EXPERIMENT)

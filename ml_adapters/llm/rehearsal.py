@@ -28,7 +28,7 @@ from zkcred.arrays import Model
 _TEXTS, _PROMPT_TOKENS, _TOKENS, _TOP = 12, 3, 32, 5
 _EMBEDDINGS = 4
 # Both are fitted to the benchmark of a served model.
-_GREEDY_PER_LOGPROB = 4
+_GREEDY_PER_LOGPROB = 6
 _SAMPLED_SCORE_PER_NAT = 1  # the square of the score that a token adds, over the KL divergence
 
 
