@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from tracing.registry.release import Release
 
 _MOST_HELD = 1 << 30  # bytes, by all the copies that are being written
+_TINY_TENSOR = 1 << 15  # mean bytes, under which threads only wait for the interpreter's lock
 _TENSORS_HELD = 4  # by each: one that is being written, and the next with its two sources
 _MOST_OPEN = 200  # descriptors, of the 256 that macOS allows a process
 
@@ -118,7 +119,10 @@ def _save_side_by_side(
 
 def _copies_at_once(release: "Release") -> int:
     """One for each core, as far as memory and open files allow."""
-    held = _TENSORS_HELD * max(spec.nbytes for spec in describe(release.base).values())
+    sizes = [spec.nbytes for spec in describe(release.base).values()]
+    if sum(sizes) < _TINY_TENSOR * len(sizes):
+        return 1
+    held = _TENSORS_HELD * max(sizes)
     shards = len(release.layout.shards) if release.layout else 0
     descriptors = 2 + 2 * max(1, shards)  # a lock, a sync, and each file with its mapping
     return max(1, min(usable_cores(), _MOST_HELD // held, _MOST_OPEN // descriptors))

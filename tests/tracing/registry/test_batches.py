@@ -13,6 +13,11 @@ from tracing.registry import batches
 from zkcred import MalformedInput, UnsupportedModel
 
 
+@pytest.fixture(autouse=True)
+def _small_models_take_threads_too(monkeypatch):
+    monkeypatch.setattr(batches, "_TINY_TENSOR", 0)
+
+
 @pytest.fixture(params=["file", "folder"])
 def release(request, registry, base, tmp_path):
     if request.param == "folder":
@@ -113,6 +118,13 @@ def test_many_cores_open_no_more_files_than_a_process_may(release, monkeypatch):
     monkeypatch.setenv("NUMBA_NUM_THREADS", "384")
     mapped = max(1, len(release.layout.shards))
     assert 64 < batches._copies_at_once(release) * 2 * (1 + mapped) < 256
+
+
+def test_copies_of_tiny_tensors_are_written_one_at_a_time(release, monkeypatch):
+    monkeypatch.setenv("NUMBA_NUM_THREADS", "3")
+    assert batches._copies_at_once(release) == 3
+    monkeypatch.setattr(batches, "_TINY_TENSOR", 1 << 30)
+    assert batches._copies_at_once(release) == 1
 
 
 def test_an_interruption_does_not_wait_for_the_check_of_a_written_file(release, tmp_path):
