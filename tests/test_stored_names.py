@@ -38,7 +38,7 @@ FINDING = """converted
 case release verdict budget accused leads readings carrier probes name tail decoder
 score threshold bound reason share capacity issued positions erased coverage unit read total fit
 notes thresholds innocent points suspect size digest basis numbers_to_forge copies date receipt
-cautions seals round reader readers parent"""
+cautions seals round reader readers parent steps"""
 # For each carrier, its settings and its arrays.
 CARRIERS = {
     "spread": ("version sites", "scales"),

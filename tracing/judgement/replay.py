@@ -4,6 +4,8 @@ It shares the readouts and decoders with the operator, since any table that igno
 row is sound. The arithmetic is `checker`'s, which shares nothing with the certifier.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from numpy.typing import ArrayLike
@@ -38,9 +40,7 @@ def judge(
     are compared with those. Evidence holds any parent too, and `parent` is compared with that.
     A case on a transcript needs `rerun`, which the adapter that made the case supplies.
     """
-    witnessed = parse_head(head)
-    with open_evidence(Path(path), limits) as evidence:
-        case = JudgedCase(evidence, witnessed)
+    with _opened_case(path, head, limits) as case:
         weights = None if suspect is None else suspect_model(suspect)
         case.require_rerun(rerun)
         case.match(weights, answers, None if parent is None else as_model(parent))
@@ -53,10 +53,9 @@ def judge(
 
 def answers_needed(path: PathLike, *, head: str, limits: Limits = DEFAULT_LIMITS) -> int | None:
     """How many answers the case rests on, or None if its suspect is a model's weights."""
-    with open_evidence(Path(path), limits) as evidence:
-        case = JudgedCase(evidence, parse_head(head))
-    asked = [] if case.charge.suspect else [seen.probes for seen in case.charge.observations]
-    probed = case.log.all(records.Probed)
+    with _opened_case(path, head, limits) as case:
+        asked = [] if case.charge.suspect else [seen.probes for seen in case.charge.observations]
+        probed = case.log.all(records.Probed)
     return next((each.count for each in probed if each.digest in asked), None)
 
 
@@ -64,9 +63,16 @@ def stored_transcript(
     path: PathLike, *, head: str, limits: Limits = DEFAULT_LIMITS
 ) -> bytes | None:
     """The transcript of an API that the case rests on, or None for any other case."""
-    with open_evidence(Path(path), limits) as evidence:
-        for seen in JudgedCase(evidence, parse_head(head)).charge.observations:
-            stored = evidence.model(seen.answers) if seen.is_transcript else {}
+    with _opened_case(path, head, limits) as case:
+        for seen in case.charge.observations:
+            stored = case.evidence.model(seen.answers) if seen.is_transcript else {}
             if "transcript" in stored:
                 return stored["transcript"].tobytes()
     return None
+
+
+@contextmanager
+def _opened_case(path: PathLike, head: str, limits: Limits) -> Iterator[JudgedCase]:
+    witnessed = parse_head(head)
+    with open_evidence(Path(path), limits) as evidence:
+        yield JudgedCase(evidence, witnessed)
