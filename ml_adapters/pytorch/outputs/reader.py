@@ -56,7 +56,10 @@ class OutputReader:
         return _Candidate(reference, *calibrate(runs))
 
     def _search(self, base: _Candidate) -> _Candidate:
-        """Each family is followed until it fits worse than the base."""
+        """Once anything fits, a family is followed only until it fits worse than the base.
+
+        Before that, its first members are all so far off that their order is chance.
+        """
         first, best = self._first[0], base
         kind = "numbers" if first.choices is None else "sampled" if first.sampled else "top"
         for families, below in zip((FINE, COARSE), _SEARCH_BELOW[kind], strict=True):
@@ -64,7 +67,7 @@ class OutputReader:
                 for candidate in map(self._try, family):
                     if candidate.beats(best):
                         best = candidate
-                    if base.beats(candidate):
+                    if best.fit >= RELATED and base.beats(candidate):
                         break
         return best
 

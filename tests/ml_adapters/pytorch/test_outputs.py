@@ -1,6 +1,7 @@
 """The default mark is traced from what a copy of any module gives for any inputs."""
 
 from copy import deepcopy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 import tracing
 from ml_adapters import pytorch
 from ml_adapters.pytorch.outputs import arrays, refinement
+from ml_adapters.pytorch.outputs.reader import OutputReader
 from tests.registries import names, seeded_registry
 from tests.seeds import shifted
 from tracing import attacks
@@ -161,6 +163,18 @@ def test_a_changed_copy_is_read_against_the_base_changed_alike_and_judged(
         )
 
 
+def test_light_pruning_that_fits_worse_than_an_unfitting_base_does_not_end_the_search(
+    leak, monkeypatch
+):
+    def unlucky(self, reference, try_one=OutputReader._try):
+        candidate = try_one(self, reference)
+        return replace(candidate, cost=np.inf) if reference.startswith("10%") else candidate
+
+    monkeypatch.setattr(OutputReader, "_try", unlucky)
+    finding = leak.trace(leak.served(attacks.pruned(leak.copies["bob"], 0.7))(leak.inputs))
+    assert finding.readings[0].coverage.notes == ("70% pruning",)
+
+
 def test_ties_follow_a_pruned_suspect(leak):
     suspect = leak.served(attacks.pruned(leak.copies["bob"], 0.7))
     options = {"release": "v1", "count": 2000, "labels": suspect(leak.inputs).argmax(1)}
@@ -170,10 +184,11 @@ def test_ties_follow_a_pruned_suspect(leak):
 
 def test_refinement_finds_what_one_pass_drowns_and_the_judge_takes_its_steps(tmp_path, monkeypatch):
     """Inputs with a large common part give J one direction that is far stronger than the rest."""
-    leak = Leak(
-        tmp_path / "reg", nn.Sequential(nn.Linear(64, 512), nn.Linear(512, 512), nn.Linear(512, 4))
-    )
-    inputs = leak.inputs + 30
+    monkeypatch.setattr(refinement, "_MOST_STEPS", 24)
+    torch.manual_seed(shifted(0))
+    layers = [nn.Linear(*pair) for pair in [(256, 512), (512, 512), (512, 6)]]
+    leak = Leak(tmp_path / "reg", nn.Sequential(*layers))
+    inputs = torch.randn(400, 256) + 3
     outputs = leak.served()(inputs)
     with monkeypatch.context() as patch:
         patch.setattr(refinement, "_OPERATIONS", 0)
