@@ -143,8 +143,11 @@ def test_zeros_stay_zero_and_the_largest_values_stay_finite():
     assert np.isfinite(after).all()
 
 
-@pytest.mark.parametrize(("cores", "bytes_ahead"), [("1", 32 << 20), ("2", 2 << 20)])
-def test_marking_and_reading_hold_a_few_tensors_at_a_time(monkeypatch, cores, bytes_ahead):
+@pytest.mark.parametrize(
+    ("cores", "bytes_ahead", "most"), [("1", 32 << 20, 8 << 20), ("2", 2 << 20, 16 << 20)]
+)
+def test_marking_and_reading_hold_a_few_tensors_at_a_time(monkeypatch, cores, bytes_ahead, most):
+    """On two cores the peak depends on the threads' timing. The model has 32 MB."""
     monkeypatch.setenv("NUMBA_NUM_THREADS", cores)
     monkeypatch.setattr("zkcred.threads._MOST_BYTES_AHEAD", bytes_ahead)
     rng = np.random.default_rng(0)
@@ -155,7 +158,7 @@ def test_marking_and_reading_hold_a_few_tensors_at_a_time(monkeypatch, cores, by
     tracemalloc.start()
     try:
         assert subject.carrier.read(lazy).coverage.fit > 0.99
-        assert tracemalloc.get_traced_memory()[1] < 16 << 20  # half of the model
+        assert tracemalloc.get_traced_memory()[1] < most
     finally:
         tracemalloc.stop()
 
