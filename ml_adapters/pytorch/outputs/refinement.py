@@ -32,15 +32,19 @@ def affordable_steps(sample: Callable[[], Tensor], rows: int) -> int:
     with unfused(), FlopCounterMode(display=False) as counter:
         outputs = sample()
     each_step = _PASSES_A_STEP * max(counter.get_total_flops(), 1) * rows / len(outputs)
-    steps = min(int(_OPERATIONS / each_step), _MOST_STEPS)
-    return steps if steps >= _FEWEST_STEPS and rows * outputs.shape[1] <= _MOST_NUMBERS else 0
+    steps = min(int(_OPERATIONS / each_step), _most_steps(rows * outputs.shape[1]))
+    return steps if steps >= _FEWEST_STEPS else 0
 
 
 def require_allowed(steps: int, numbers: int) -> None:
     """Check the steps that a finding claims, for outputs that hold so many `numbers`."""
-    most = _MOST_STEPS if numbers <= _MOST_NUMBERS else 0
+    most = _most_steps(numbers)
     if not 0 <= steps <= most:
         raise MalformedInput(f"these outputs are refined in at most {most} steps, not {steps}")
+
+
+def _most_steps(numbers: int) -> int:
+    return _MOST_STEPS if numbers <= _MOST_NUMBERS else 0
 
 
 def refine(network: Network, comparison: Comparison, batches: Sequence[Batch], steps: int) -> None:
