@@ -113,6 +113,16 @@ def _centred(outputs: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
     return outputs - levels[0], (numbers - levels[1]).where(counts > 1, math.nan)
 
 
+def _variation(values: Tensor, given: Tensor) -> Tensor:
+    """Each row's sum of squares about its level, or the square of its only number.
+
+    Some forms hide the level. Were it counted in the others, the closest form could be a wrong one.
+    """
+    counts = given.sum(1, keepdim=True)
+    levels = (values.sum(1, keepdim=True) / counts).where(counts > 1, 0)
+    return (values - levels).where(given, 0).square().sum(1)
+
+
 def _precise(chances: Tensor) -> Tensor:
     """Leave out the probabilities that rounding to a few decimals has spoilt."""
     step = 1e-30
@@ -147,12 +157,12 @@ class _NumberComparison:
         residuals = numbers - expected
         errors = residuals.square().sum(1)
         weights = 1 / (errors / given.sum(1).clamp(min=1) + self.typical)
-        powers = (numbers.square() + expected.square()).sum(1) / 2
-        closeness = -(errors / powers + 1e-12).log()[powers > 0]
+        powers = (_variation(numbers, given) + _variation(expected, given)) / 2
+        closeness = -(_variation(residuals, given) / powers + 1e-12).log()[powers > 0]
         return Compared(outputs, residuals * weights[:, None], closeness, weights[:, None].mul)
 
     def fit(self, closeness: float, rows: int) -> float:
-        """The share of a typical row's power that the base explains."""
+        """The share of a typical row's variation that the base explains."""
         return 1 - math.exp(-max(closeness, 0))
 
 
@@ -160,7 +170,9 @@ def _number_comparison(runs: Sequence[Run]) -> _NumberComparison:
     numbers = torch.cat([batch.numbers.ravel() for _, batch in runs if batch.numbers is not None])
     forms: list[_Form] = [_as_given]
     if not (numbers < 0).any():
-        forms += [_after_softmax, _after_sigmoid]
+        forms.append(_after_softmax)
+        if not (numbers > 1).any():  # or the scale could fit the few that are left exactly
+            forms.append(_after_sigmoid)
     if min(outputs.shape[1] for outputs, _ in runs) > _CONTENDERS:
         forms.append(_of_unit_length)
     fitted = [each for form in forms if (each := _fitted(form, runs))]

@@ -1,0 +1,46 @@
+"""Whatever an API does to a model's outputs, the residuals are the change that the mark made."""
+
+import pytest
+import torch
+
+from ml_adapters.pytorch.outputs.reader import RELATED
+from ml_adapters.pytorch.outputs.residuals import Batch, calibrate
+from tests.ml_adapters.pytorch.test_outputs import top
+from tests.seeds import shifted
+
+FORMS = {
+    "logits": lambda z: z,
+    "log-probabilities": lambda z: z.log_softmax(1),
+    "probabilities": lambda z: z.softmax(1),
+    "sigmoids": lambda z: z.sigmoid(),
+}
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(shifted(0))
+
+
+def centred(values, given):
+    values = values.where(given, torch.nan)
+    return (values - values.nanmean(1, keepdim=True)).nan_to_num()
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("classes", "shown"), [(10, 10), (10, 3), (40, 5), (1000, 5)])
+def test_residuals_follow_the_change_at_any_level_of_the_logits(form, classes, shown):
+    for level in (-8, -6, -4, 0, 1, 4):
+        base = level + torch.randn(128, classes)
+        change = 0.02 * torch.randn_like(base) + 0.04 * torch.randn(128, 1)
+        batch = Batch(None, top(FORMS[form](base + change), shown))
+        comparison, fit, _ = calibrate([(base, batch)])
+        residuals, given = comparison.compare(base, batch).residuals, batch.numbers.isfinite()
+        likeness = torch.cosine_similarity(centred(residuals, given), centred(change, given))
+        assert likeness.mean() > 0.8, level
+        assert fit > RELATED
+
+
+def test_a_level_that_all_outputs_share_is_no_sign_of_the_same_model():
+    base, unrelated = 10 + torch.randn(2, 32, 64)
+    _, fit, _ = calibrate([(base, Batch(None, unrelated))])
+    assert fit < 0.1
