@@ -17,6 +17,7 @@ from ml_adapters.llm.ties import near_ties
 from ml_adapters.llm.transcripts import Api, Exchange, TranscriptFile
 from ml_adapters.llm.workers import in_parallel
 from ml_adapters.pytorch.outputs.reader import RELATED
+from tracing.certificates.screening import shows_mark
 from tracing.codes import Code
 from tracing.decoders.sufficiency import expected_score
 from tracing.progress import ticker
@@ -105,7 +106,8 @@ class Inquiry:
         share = expected_score(readout.values, code, colluders) / goal
         fit = readout.coverage.fit
         _log.info(f"{self._spent:,} tokens: fit {fit:.1%}, {min(share, 1):.0%} of enough.")
-        return share >= 1 or fit < _HOPELESS_FIT or (reader.prompts_differ and fit < RELATED)
+        fits_poorly = fit < (RELATED if reader.prompts_differ else _HOPELESS_FIT)
+        return share >= 1 or (fits_poorly and not shows_mark(readout.values, code))
 
     def _why_no_more(self) -> str:
         if self._file.is_full:

@@ -21,6 +21,7 @@ FALSE_REFUSAL = 1e-4
 _FOR_PARTS = FALSE_REFUSAL / 10
 _BEYOND_DOUBT = 1e-9
 _MOST_SINGLED_OUT = 64
+_CHANCE_OF_A_MARK = 1e-7  # that an unrelated model follows the biases closely enough to be scored
 _ROUNDING = 1e-9  # of readings near 1; the fit's own errors follow the rows, and so the biases
 
 
@@ -48,7 +49,7 @@ def find_marks(values: ArrayLike, code: Code, slots: Slots) -> MarksFound | None
         if len(found) > _MOST_SINGLED_OUT:
             return MarksFound(found, others=True)
         unexplained, rest = _without_rows(readings, code, found), np.setdiff1d(rest, found)
-    chance = min(bias_chance(unexplained, code), _total_score_chance(unexplained, code, rest))
+    chance = min(_bias_chance(unexplained, code), _total_score_chance(unexplained, code, rest))
     if found:
         return MarksFound(found, others=chance < level)
     # A faint sign of many marks may be chance, and is far from certifying any one row.
@@ -61,7 +62,12 @@ def rows_standing_out(values: ArrayLike, code: Code, slots: Slots) -> list[int]:
     return [hit.slot for hit in found.hits]
 
 
-def bias_chance(values: ArrayLike, code: Code) -> float:
+def shows_mark(values: ArrayLike, code: Code) -> bool:
+    """Whether a readout follows the biases too closely for chance. No row is used."""
+    return _bias_chance(values, code) < _CHANCE_OF_A_MARK
+
+
+def _bias_chance(values: ArrayLike, code: Code) -> float:
     """A bound on the chance that a readout without any mark leans so far with or against 2p - 1.
 
     It is Hoeffding's for random signs, on one tail: each bias is as likely to be p as 1 - p.

@@ -8,7 +8,7 @@ import msgspec
 
 from tracing import records
 from tracing.budget import default_budget, format_budget
-from tracing.certificates.screening import bias_chance
+from tracing.certificates.screening import shows_mark
 from tracing.formats import ModelFile
 from tracing.formats.packed import unread_packing
 from tracing.models import describe
@@ -25,8 +25,6 @@ from tracing.registry.store import Store
 from tracing.updates import is_adapter
 from zkcred.arrays import Model
 from zkcred.errors import BudgetSpent, MalformedInput, UnsupportedModel
-
-_CHANCE_OF_A_MARK = 1e-7  # that an unrelated model follows the biases closely enough to be scored
 
 
 def investigate(
@@ -120,7 +118,7 @@ def _open_case(
 
 def _is_related(read: CarrierReadout) -> bool:
     """Whether it resembles a base, or shows some mark although it does not. No row is used."""
-    return read.readout.related or bias_chance(read.readout.values, read.code) < _CHANCE_OF_A_MARK
+    return read.readout.related or shows_mark(read.readout.values, read.code)
 
 
 def _related(readouts: list[CarrierReadout], suspect: Model | None) -> list[CarrierReadout]:

@@ -73,7 +73,7 @@ def _embedder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def _writer(tmp_path_factory):
-    return operator_in(tmp_path_factory.mktemp("words"), strength=8, tokenizer=word_tokenizer)
+    return operator_in(tmp_path_factory.mktemp("words"), strength=1.5, tokenizer=word_tokenizer)
 
 
 @pytest.fixture

@@ -3,7 +3,9 @@
 import pytest
 
 from ml_adapters import llm
-from tests.ml_adapters.llm.stand_in import StandIn, save_model, serving
+from ml_adapters.llm import endpoints
+from tests.ml_adapters.llm.conftest import operator_in
+from tests.ml_adapters.llm.stand_in import StandIn, save_model, serving, word_tokenizer
 from tests.registries import names
 from tracing import attacks
 from zkcred.errors import BudgetSpent, MalformedInput, UnsupportedModel
@@ -57,7 +59,18 @@ def test_a_server_that_always_samples_is_recognised_and_its_text_names_the_owner
 
 
 def test_greedy_chat_names_the_owner(writer):
-    finding = writer.trace(writer.server(), api="chat", answers="greedy", max_tokens=1000)
+    finding = writer.trace(writer.server(), api="chat", answers="greedy", max_tokens=3000)
+    assert names(finding.accused) == ["bob"]
+    assert finding.readings[0].coverage.fit > 0.5
+
+
+def test_asking_goes_on_while_answers_that_fit_poorly_show_a_mark(tmp_path, monkeypatch):
+    """So strong a mark leaves little of a tiny model's behaviour."""
+    monkeypatch.setattr(endpoints, "enough", lambda *_: 100)
+    writer = operator_in(tmp_path, strength=4, tokenizer=word_tokenizer)
+    finding = writer.trace(writer.server(), api="chat", answers="greedy", max_tokens=1500)
+    assert finding.readings[0].coverage.fit < 0.5
+    assert writer.tokens_paid() == 1500
     assert names(finding.accused) == ["bob"]
 
 

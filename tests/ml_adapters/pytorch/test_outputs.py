@@ -114,7 +114,7 @@ def test_a_forward_that_uses_the_callers_own_weights_is_refused(leak):
 
 def test_another_forward_is_another_question(leak):
     outputs = leak.served()(leak.inputs)
-    mistaken = leak.trace(outputs, forward=lambda module, x: module(x + 0.002))
+    mistaken = leak.trace(outputs, forward=lambda module, x: module(x + 0.01))
     mended = leak.trace(outputs)
     assert mended.case != mistaken.case
     assert 0 < mended.readings[0].coverage.fit - mistaken.readings[0].coverage.fit < 5e-4
