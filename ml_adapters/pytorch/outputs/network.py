@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -15,14 +16,17 @@ from ml_adapters.pytorch.training import Device, as_tensor, choose_device, isola
 from tracing.carriers.interface import Carrier
 from tracing.carriers.spread.carrier import SpreadCarrier
 from tracing.carriers.spread.floats import widen
-from tracing.carriers.spread.references import REFERENCES, Weights, count_layers
+from tracing.carriers.spread.references import REFERENCES, Reference, Weights, count_layers
 from tracing.carriers.spread.sites import Floats, Site
 from tracing.models import describe, is_float
 from zkcred.arrays import Array, Model
 from zkcred.errors import UnsupportedModel
+from zkcred.threads import Job, in_threads
 
 _SMALL_MOVE = 1  # in amplitudes, over all weights: a mark has about 1 in any one direction
 _SAMPLE = 251  # values by which a tensor is recognised
+
+_Changed: TypeAlias = tuple[Floats, Floats | None]  # a matrix's values, and any gains
 
 
 @dataclass
@@ -32,6 +36,16 @@ class _HeldMatrix:
     site: Site | None
     names: list[str] = field(default_factory=list)  # in the module
     gains: Tensor | None = None  # under the current reference
+
+    def changed(self, base: Array, reference: Reference | None, layers: int) -> _Changed:
+        """By a `reference`, if any, in a network of so many `layers`."""
+        site, values = self.site, widen(base).reshape(len(self.tensor), -1)
+        if reference:
+            amplitudes = np.outer(site.rows, site.columns) if site else np.zeros_like(values)
+            weights = Weights(tuple(self.names), values, amplitudes, bool(site), layers)
+            if altered := reference(weights):
+                return altered
+        return values.copy(), None
 
 
 class Network:
@@ -60,17 +74,17 @@ class Network:
         if reference == self.reference:
             return
         layers = count_layers([matrix.names[0] for matrix in self._matrices])
-        for matrix in self._matrices:
-            values = widen(self.carrier.context.base[matrix.source]).reshape(len(matrix.tensor), -1)
-            site, matrix.gains = matrix.site, None
-            if reference:
-                amplitudes = np.outer(site.rows, site.columns) if site else np.zeros_like(values)
-                weights = Weights(tuple(matrix.names), values, amplitudes, bool(site), layers)
-                if altered := REFERENCES[reference](weights):
-                    values = altered[0]
-                    if site:
-                        matrix.gains = torch.from_numpy(altered[1]).to(self.device, torch.bfloat16)
-            matrix.tensor.copy_(as_tensor(values).view(matrix.tensor.shape))
+
+        def job(matrix: _HeldMatrix) -> Job[_Changed]:
+            base = self.carrier.context.base[matrix.source]
+            return partial(matrix.changed, base, REFERENCES.get(reference), layers), base.nbytes
+
+        changed = in_threads(map(job, self._matrices))
+        for matrix, (values, gains) in zip(self._matrices, changed, strict=True):
+            matrix.tensor.copy_(torch.from_numpy(values).view(matrix.tensor.shape))
+            matrix.gains = None
+            if matrix.site and gains is not None:
+                matrix.gains = torch.from_numpy(gains).to(self.device, torch.bfloat16)
         self.reference = reference
 
     @contextmanager

@@ -12,7 +12,7 @@ import numpy as np
 
 from tracing.carriers.spread.sites import Floats
 from zkcred.arrays import Array
-from zkcred.jit import kernel
+from zkcred.jit import kernel, summing_kernel
 
 BLOCK, SUPER_BLOCK = 32, 256
 
@@ -81,60 +81,72 @@ def _in_units(values: Floats, units: Array, most: int) -> Floats:
 
 
 @kernel
+def _level(place: np.float32, lowest: int, highest: int) -> np.float32:
+    return np.float32(min(max(np.rint(place), np.float32(lowest)), np.float32(highest)))
+
+
+@summing_kernel
 def _search_steps(blocks: Floats, extremes: Floats) -> Floats:
-    """The least-squares step of the best of 19 roundings. A weight counts by its square."""
+    """The least-squares step of the best of 19 roundings. A weight counts by its square.
+
+    The searches keep to float32, as llama.cpp does, and so are vectorised.
+    """
     steps = np.zeros(len(blocks), np.float32)
     for b in np.flatnonzero(extremes):
         best = 0.0
         for trial in range(-9, 10):
-            scale, product, energy = -(32 + 0.1 * trial) / extremes[b], 0.0, 0.0
-            for weight in blocks[b]:
-                level = min(max(np.rint(weight * scale), -32), 31)
-                product += weight**3 * level
-                energy += (weight * level) ** 2
-            if product**2 > best * energy:
-                best, steps[b] = product**2 / energy, product / energy
+            scale = np.float32(-(32 + 0.1 * trial)) / extremes[b]
+            product = energy = np.float32(0)
+            for i in range(blocks.shape[1]):
+                weight = blocks[b, i]
+                weighted = weight * _level(weight * scale, -32, 31)
+                product += weighted * weight * weight
+                energy += weighted * weighted
+            if np.float64(product) ** 2 > best * energy:
+                best, steps[b] = np.float64(product) ** 2 / energy, product / energy
     return steps
 
 
-@kernel
+@summing_kernel
 def _search_lines(blocks: Floats) -> Floats:
     """Each block's step, and how far below 0 its levels start: the best of 22 roundings."""
     found, levels = np.zeros((2, len(blocks)), np.float32), np.empty(BLOCK, np.float32)
-    for b, block in enumerate(blocks):
-        least, most = min(block.min(), 0.0), block.max()
+    for b in range(len(blocks)):
+        block = blocks[b]
+        least, most = min(block.min(), np.float32(0)), block.max()
         if least == most:
             found[1, b] = -least
             continue
-        importance, best = np.abs(block) + np.sqrt(np.mean(block * block)), np.inf
+        importance, best = np.abs(block) + np.sqrt(np.mean(block * block)), np.float32(np.inf)
         for trial in range(-1, 21):
-            step = (most - least) / (15 if trial < 0 else 14 + 0.1 * trial)
-            for i in range(BLOCK):
-                levels[i] = min(max(np.rint((block[i] - least) / step), 0), 15)
+            step = (most - least) / np.float32(15 if trial < 0 else 14 + 0.1 * trial)
+            for i in range(len(block)):
+                levels[i] = _level((block[i] - least) / step, 0, 15)
             offset = least
             if trial >= 0:
                 step, offset = _fit_line(levels, block, importance)
-            error = 0.0
-            for i in range(BLOCK):
-                error += importance[i] * (step * levels[i] + offset - block[i]) ** 2
+            error = np.float32(0)
+            for i in range(len(block)):
+                miss = step * levels[i] + offset - block[i]
+                error += importance[i] * miss * miss
             if error < best:
                 best, least = error, offset
                 found[0, b], found[1, b] = step, -offset
     return found
 
 
-@kernel
-def _fit_line(x: Floats, y: Floats, importance: Floats) -> tuple[float, float]:
+@summing_kernel
+def _fit_line(x: Floats, y: Floats, importance: Floats) -> tuple[np.float32, np.float32]:
     """The slope and intercept by weighted least squares, with the intercept at most 0."""
-    total = sum_x = sum_y = sum_xx = sum_xy = 0.0
+    total = sum_x = sum_y = sum_xx = sum_xy = np.float32(0)
     for i in range(len(x)):
         total += importance[i]
         sum_x += importance[i] * x[i]
         sum_y += importance[i] * y[i]
         sum_xx += importance[i] * x[i] * x[i]
         sum_xy += importance[i] * x[i] * y[i]
-    spread = total * sum_xx - sum_x**2
+    spread = total * sum_xx - sum_x * sum_x
     if spread <= 0:
-        return np.inf, 0.0
-    intercept = min((sum_xx * sum_y - sum_x * sum_xy) / spread, 0.0)
+        return np.float32(np.inf), np.float32(0)
+    intercept = min((sum_xx * sum_y - sum_x * sum_xy) / spread, np.float32(0))
     return (sum_xy - intercept * sum_x) / sum_xx, intercept

@@ -5,11 +5,11 @@ between two levels. So a reference gives each weight's mean over all marks, and 
 moves, on average, for each unit of mark. spec/outputs.md has the formulas.
 """
 
-import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from statistics import NormalDist
 from typing import TypeAlias
 
 import numpy as np
@@ -19,13 +19,21 @@ from tracing.carriers.spread.quantisers import BLOCK, SUPER_BLOCK, Levels, Quant
 from tracing.carriers.spread.sites import Floats
 from zkcred.jit import kernel
 
-_BLUR = 1.25  # of the amplitude: the copy's own rounding and its blocks' scales add to the mark
-_FINE = 3  # amplitudes; a finer step than this hides nothing
+# Of the amplitude: the copy's own rounding and its blocks' scales add to the mark.
+_BLUR = np.float32(1.25)
+_LEAST_BLUR = np.float32(1e-30)
+_FINE = np.float32(3)  # amplitudes; a finer step than this hides nothing
 _FALLBACKS: dict[Quantiser, Quantiser] = {
     quantisers.q4_k: quantisers.q5_0,
     quantisers.q6_k: quantisers.q8_0,
 }
 _LAYER = re.compile(r"\.(\d+)\.")
+
+# The normal law, as a table. At its ends, a weight is sure to stay on its side of the boundary.
+_REACH = 4  # deviations
+_SCORES = np.linspace(-_REACH, _REACH, 4097)
+_CHANCES = np.array([0, *map(NormalDist().cdf, _SCORES[1:-1]), 1], np.float32)
+_DENSITIES = np.array([0, *map(NormalDist().pdf, _SCORES[1:-1]), 0], np.float32)
 
 
 @dataclass(frozen=True)
@@ -70,12 +78,17 @@ def _rounded(weights: Weights, levels: Levels) -> tuple[Floats, Floats]:
 
 
 @kernel
-def _crossing(distance: float, blur: float) -> tuple[float, float]:
-    """The chance that a weight ends above a boundary, and its density at the boundary."""
-    if abs(distance) >= 4 * blur:
-        return (1.0 if distance >= 0 else 0.0), 0.0
-    z = distance / blur
-    return (1 + math.erf(z / math.sqrt(2))) / 2, math.exp(-z * z / 2) / (math.tau**0.5 * blur)
+def _crossing(distance: np.float32, blur: np.float32) -> tuple[np.float32, np.float32]:
+    """The chance that a weight ends above a boundary, and its density at the boundary.
+
+    A table, float32 and no branch keep the loops that call this vectorised.
+    """
+    blur = max(blur, _LEAST_BLUR)
+    middle = np.float32(len(_SCORES) // 2)
+    place = distance / blur * (middle / np.float32(_REACH)) + middle
+    place = min(place, middle + middle) if place > 0 else np.float32(0)  # also for NaN
+    index = np.uint32(np.rint(place))
+    return _CHANCES[index], _DENSITIES[index] / blur
 
 
 @kernel
@@ -89,22 +102,25 @@ def _expect_rounding(
     means: Floats,
     gains: Floats,
 ) -> None:
-    for b, step in enumerate(steps):
-        for i, weight in enumerate(blocks[b]):
-            if step == 0 or abs(step) < _FINE * amplitudes[b, i]:
-                means[b, i], gains[b, i] = weight, 1
-                continue
-            place = (weight - offsets[b]) / step
-            below = min(max(np.floor(place), lowest), highest - 1)
-            chance, density = _crossing(place - below - 0.5, _BLUR * amplitudes[b, i] / abs(step))
-            means[b, i], gains[b, i] = offsets[b] + step * (below + chance), density
+    first, last = np.float32(lowest), np.float32(highest - 1)
+    for b in range(len(blocks)):
+        step, offset = steps[b], offsets[b]
+        for i in range(blocks.shape[1]):
+            weight, amplitude = blocks[b, i], amplitudes[b, i] / abs(step)
+            place = (weight - offset) / step
+            below = min(max(np.floor(place), first), last)
+            chance, density = _crossing(place - below - np.float32(0.5), _BLUR * amplitude)
+            hides = _FINE * amplitude <= 1  # false for a step of 0
+            means[b, i] = offset + step * (below + chance) if hides else weight
+            gains[b, i] = density if hides else np.float32(1)
 
 
 @kernel
 def _expect_pruning(
-    values: Floats, amplitudes: Floats, cut: float, means: Floats, gains: Floats
+    values: Floats, amplitudes: Floats, cut: np.float32, means: Floats, gains: Floats
 ) -> None:
-    for i, weight in enumerate(values):
+    for i in range(len(values)):
+        weight = values[i]
         chance, density = _crossing(abs(weight) - cut, _BLUR * amplitudes[i])
         means[i], gains[i] = chance * weight, chance + cut * density
 
@@ -112,7 +128,7 @@ def _expect_pruning(
 def _pruned(share: float, weights: Weights) -> tuple[Floats, Floats]:
     """Without the smallest `share` of each matrix."""
     values, found = weights.values.ravel(), np.empty((2, *weights.values.shape), np.float32)
-    cut = float(np.quantile(np.abs(values), share))
+    cut = np.float32(np.quantile(np.abs(values), share))
     _expect_pruning(values, weights.amplitudes.ravel(), cut, found[0].ravel(), found[1].ravel())
     return found[0], found[1]
 
