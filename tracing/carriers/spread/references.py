@@ -83,12 +83,12 @@ def _crossing(distance: np.float32, blur: np.float32) -> tuple[np.float32, np.fl
 
     A table, float32 and no branch keep the loops that call this vectorised.
     """
-    blur = max(blur, _LEAST_BLUR)
     middle = np.float32(len(_SCORES) // 2)
     place = distance / blur * (middle / np.float32(_REACH)) + middle
-    place = min(place, middle + middle) if place > 0 else np.float32(0)  # also for NaN
+    last = middle + middle
+    place = max(place, np.float32(0)) if place < last else last  # also for 0 / 0
     index = np.uint32(np.rint(place))
-    return _CHANCES[index], _DENSITIES[index] / blur
+    return _CHANCES[index], _DENSITIES[index] / max(blur, _LEAST_BLUR)
 
 
 @kernel

@@ -80,3 +80,9 @@ def test_dead_and_constant_rows_stay_finite(reference, name):
     values = weights()
     values[0], values[1], values[2] = 0, 0.5, -0.5
     assert np.isfinite(expected(reference, values, 0.001, name)).all()
+
+
+@pytest.mark.parametrize("reference", ["int4 rounding", "50% pruning"])
+def test_an_unmarked_weight_on_a_boundary_has_no_great_gain(reference):
+    values = np.tile(np.float32([7, 3.5, 3.5, 0.5]), (4, 8))
+    assert expected(reference, values)[1].max() <= 1
