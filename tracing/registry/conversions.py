@@ -7,10 +7,9 @@ charged. spec/registry.md says why that leaves every later verdict as it was.
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from tracing import records
-from tracing.certificates.screening import find_marks
+from tracing.certificates.screening import find_marks, shows_mark
 from tracing.formats import Limits, open_model
 from tracing.formats.packed import unpacked
 from tracing.models import DescribedModel, describe
@@ -18,13 +17,11 @@ from tracing.records.readouts import CarrierReadout, score_readouts
 from tracing.records.receipts import open_received
 from tracing.registry.log import Recipient
 from tracing.registry.reading import read_suspect
+from tracing.registry.release import Release
 from tracing.registry.store import Store
 from zkcred.arrays import Model
 from zkcred.errors import MalformedInput, UnsupportedModel
 from zkcred.model_digest import digest as model_digest
-
-if TYPE_CHECKING:
-    from tracing.registry.release import Release
 
 # The check is free, so at an investigation's level, someone could try files until one passes for
 # an innocent by chance, and have that one traced. At this level no search gets anywhere.
@@ -32,7 +29,7 @@ CHANCE_OF_PASSING = Fraction(1, 10**18)
 
 
 def checked_digest(
-    store: Store, release: "Release", recipient: Recipient, path: Path, limits: Limits
+    store: Store, release: Release, recipient: Recipient, path: Path, limits: Limits
 ) -> bytes:
     """The file's digest, if it carries the recipient's mark and shows no other."""
     name = recipient.name
@@ -58,20 +55,25 @@ def checked_digest(
             in_signed = read_suspect(store, [release], signed, ())
             shows_recipient &= _shows(in_signed, release.name, recipient.slot)
             readouts += in_signed
-        if shows_recipient:
-            readouts += _read_second_copies(store, release, unpacked(converted), first)
-        digest = model_digest(signed)
-    # The same words for another's copy as for the base, or this would be a trace for free.
-    if not shows_recipient:
-        raise UnsupportedModel(
-            f"{path} does not trace to {name!r} beyond doubt, so it was not logged; convert that "
-            f"recipient's own copy of {release.name}, and quantise it less if you did"
+        # The same words for another's copy as for the base, or this would be a trace for free.
+        if not shows_recipient:
+            raise UnsupportedModel(
+                f"{path} does not trace to {name!r} beyond doubt, so it was not logged; convert "
+                f"that recipient's own copy of {release.name}, and quantise it less if you did"
+            )
+        weights = unpacked(converted)
+        readouts += _read_second_copies(store, release, weights, first)
+        is_mixed = any(
+            shows_mark(each.readout.values, each.code)
+            for each in _read_other_releases(store, release, weights)
         )
+        digest = model_digest(signed)
     with store.reading() as log:
         is_anothers = log.holders(digest.hex()) not in ({}, {recipient.slot: release.name})
         is_own_model = store.doubts(log).against_suspect(digest.hex())
     marks = (find_marks(each.readout.values, each.code, [recipient.slot]) for each in readouts)
-    if is_anothers or is_own_model or any(found and found.others for found in marks):
+    is_mixed |= any(found and found.others for found in marks)
+    if is_anothers or is_own_model or is_mixed:
         raise UnsupportedModel(
             f"{path} holds more than the copy of {name!r}, so a leak of it could name someone "
             "else, or nobody, and it was not logged; convert that copy alone"
@@ -80,7 +82,7 @@ def checked_digest(
 
 
 def _read_second_copies(
-    store: Store, release: "Release", model: Model, readouts: list[CarrierReadout]
+    store: Store, release: Release, model: Model, readouts: list[CarrierReadout]
 ) -> Iterator[CarrierReadout]:
     """A reading takes one tensor for each weight. So set those aside, and read what is left."""
     specs = describe(model)
@@ -92,6 +94,18 @@ def _read_second_copies(
         specs = left
         readouts = read_suspect(store, [release], DescribedModel(left, model.__getitem__), ())
         yield from readouts
+
+
+def _read_other_releases(store: Store, own: Release, model: Model) -> Iterator[CarrierReadout]:
+    """Only those that can certify a row. A base may have inherited the marks of the rest."""
+    with store.reading() as log:
+        doubts, recorded = store.doubts(log), log.all(records.Released)
+    for terms in recorded:
+        if terms.name != own.name and not doubts.against_release(terms):
+            other = Release(store, terms)
+            first = read_suspect(store, [other], model, ())
+            yield from first
+            yield from _read_second_copies(store, other, model, first)
 
 
 def _shows(readouts: list[CarrierReadout], release: str, slot: int) -> bool:

@@ -9,7 +9,7 @@ import torch
 import tracing
 import zkcred
 from benchmarks.support import junk
-from tests.registries import names, small_model
+from tests.registries import names, retrained, small_model
 from tests.tracing import fine_tunes
 from tests.tracing.formats.exports import perceptron, write_gguf
 from tracing import Receipt, attacks, open_model, write_model
@@ -186,6 +186,23 @@ def test_a_second_copy_is_found_where_only_the_parent_shows_it(registry, tmp_pat
     write_model(attacks.quantised(bob, 6), None, tmp_path / "out/small.safetensors")
     with pytest.raises(UnsupportedModel, match="more than the copy of 'alice'"):
         release.deliver("alice", tmp_path / "out")
+
+
+@pytest.mark.parametrize("related", [False, True])
+def test_a_copy_of_another_release_is_found_too(registry, base, release, tmp_path, related):
+    later = registry.release(retrained(base) if related else small_model(1), name="v2")
+    (tmp_path / "out").mkdir()
+    convert(release.issue("alice"), tmp_path / "out/model.safetensors")
+    bob = later.issue("bob")
+    release.deliver("alice", tmp_path / "out")
+    convert(attacks.quantised(bob, 4), tmp_path / "out/stale.safetensors")
+    with pytest.raises(UnsupportedModel, match="more than the copy of 'alice'"):
+        release.deliver("alice", tmp_path / "out")
+
+
+def test_marks_that_a_base_inherited_do_not_stop_a_delivery(registry, copies, tmp_path):
+    later = registry.release(retrained(copies["bob"]), name="v2", trained_on=["v1"])
+    later.deliver("alice", convert(later.issue("alice"), tmp_path / "a.gguf"))
 
 
 def test_the_weights_that_a_receipt_covers_must_be_those_that_trace(release, copies, tmp_path):
