@@ -24,7 +24,7 @@ def verify_all(claims: Iterable[Claim], *, threads: int | None = None) -> None:
 
     By default there is a thread for each processor.
     """
-    from concurrent.futures import ThreadPoolExecutor
+    from zkcred.threads import sharing_pool
 
     if threads is not None and threads < 1:
         raise MalformedInput(f"verifying needs at least one thread, not {threads}")
@@ -43,7 +43,7 @@ def verify_all(claims: Iterable[Claim], *, threads: int | None = None) -> None:
             except InvalidProof as error:
                 failures[index] = error
 
-    with ThreadPoolExecutor(max(count - 1, 1)) as pool:
+    with sharing_pool(max(count - 1, 1)) as pool:
         others = [pool.submit(work) for _ in range(count - 1)]
         try:
             work()

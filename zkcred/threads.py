@@ -4,9 +4,9 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from zkcred.arrays import Array, Model
 
@@ -24,8 +24,6 @@ _share = threading.local()  # `cores`, in a thread that `sharing_pool` started
 
 def usable_cores() -> int:
     """This thread's share of the cores that the process may run on, or of NUMBA_NUM_THREADS."""
-    if not threading.main_thread().is_alive():  # from then on, Python's pools refuse all work
-        return 1
     if hasattr(_share, "cores"):
         return int(_share.cores)
     limit = os.environ.get("NUMBA_NUM_THREADS", "")
@@ -39,7 +37,24 @@ def sharing_pool(threads: int, cores_each: int = 1) -> ThreadPoolExecutor:
 
     A pool that lived on would not survive a fork.
     """
-    return ThreadPoolExecutor(threads, initializer=partial(setattr, _share, "cores", cores_each))
+    return _LastingPool(threads, initializer=partial(setattr, _share, "cores", cores_each))
+
+
+class _LastingPool(ThreadPoolExecutor):
+    """Python's pools refuse work once the main thread has ended. Then the caller does the job."""
+
+    def submit(self, job: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Future[Result]:
+        try:
+            return super().submit(job, *args, **kwargs)
+        except RuntimeError as error:
+            if "after interpreter shutdown" not in str(error):  # the job may be queued already
+                raise
+        done: Future[Result] = Future()
+        try:
+            done.set_result(job(*args, **kwargs))
+        except Exception as error:
+            done.set_exception(error)
+        return done
 
 
 def threads_per_model() -> int:

@@ -134,6 +134,36 @@ threading.Thread(target=show, args=[threading.main_thread()]).start()
     assert early == late
 
 
+OUTLIVING = {
+    "thread": "threading.Thread(target=work).start()",
+    "pool": "ThreadPoolExecutor().submit(work)",
+}
+
+
+@pytest.mark.parametrize("start", OUTLIVING)
+def test_copies_are_saved_and_proofs_verified_while_the_main_thread_exits(tmp_path, start):
+    code = f"""
+import threading, time, zkcred
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from tests.registries import seeded_registry, small_model
+folder, key = Path({str(tmp_path)!r}), zkcred.SecretKey.generate()
+claim = zkcred.Claim(key.public_key, key.prove(bytes(32)), bytes(32))
+registry = seeded_registry(folder / "registry")
+registry.enroll_many(["alice", "bob"])
+release = registry.release(small_model(width=512), name="v1")
+def work():
+    with suppress(RuntimeError), ThreadPoolExecutor(1) as pool:
+        while True:  # until Python's pools refuse work
+            pool.submit(time.sleep, 0.01).result()
+    zkcred.verify_all([claim, claim], threads=2)
+    print(*release.save_all(folder / "out").written)
+{OUTLIVING[start]}
+"""
+    assert python(code, NUMBA_NUM_THREADS=4) == ["alice", "bob"]
+
+
 @pytest.fixture
 def toy(tmp_path):
     (tmp_path / "toy").mkdir()

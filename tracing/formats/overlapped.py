@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
 
-from zkcred.threads import usable_cores
+from zkcred.threads import sharing_pool, usable_cores
 
 _SMALLEST_OVERLAPPED = 1 << 20  # below this, handing over costs more than it saves
 # Linux caches a longer write in huge pages, which a virtual machine can be slow to supply.
@@ -16,7 +16,7 @@ _PIECE = 1 << 19
 @contextmanager
 def overlapped_writes(path: Path) -> Iterator[Callable[[int, memoryview], None]]:
     """Yield `write(offset, data)`. It holds `data` until the next call, or the end of the block."""
-    with path.open("wb", buffering=1 << 18) as file, ThreadPoolExecutor(1) as worker:
+    with path.open("wb", buffering=1 << 18) as file, sharing_pool(1) as worker:
         pending: list[Future[None]] = []
         position, spare_core = 0, usable_cores() > 1
 

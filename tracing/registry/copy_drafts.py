@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Mapping
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +17,7 @@ from zkcred.arrays import Array, Model
 from zkcred.errors import UnsupportedModel, ZkcredError
 from zkcred.model_digest import ModelHasher
 from zkcred.outputs import naming, sync_all
-from zkcred.threads import map_tensors
+from zkcred.threads import map_tensors, sharing_pool
 
 
 @dataclass
@@ -36,7 +36,7 @@ class CopyDraft:
     def write(self, writer: Writer) -> None:
         with naming(self.path):
             made = self._stream_to(writer)
-            with ThreadPoolExecutor(1) as pool:  # check the file while the disk takes it
+            with sharing_pool(1) as pool:  # check the file while the disk takes it
                 synced = pool.submit(sync_all, self.scratch)
                 digest = self._digest_if_it_holds(made)
             if digest is not None:
