@@ -5,7 +5,6 @@ from pathlib import Path
 import click
 import msgspec
 
-import ml_adapters
 import tracing
 import zkcred
 from tracing.formats import Limits
@@ -109,24 +108,22 @@ def judge(
         raise click.UsageError("Give --head HEX or, for public evidence, --recipient PUB.")
     if zkcred.seals.is_public_evidence(file):
         raise click.UsageError("This is public evidence; give --recipient PUB, and no --head.")
-    from tracing.judgement.replay import answers_needed, stored_transcript
+    from tracing.judgement.replay import open_case, replay
 
-    with shown():
-        if stored_transcript(file, head=head, limits=limits):
-            ruling = ml_adapters.llm.judge(file, head=head, transcript=suspect, limits=limits)
+    with shown(), open_case(file, head, limits) as case:
+        if case.transcript():
+            from ml_adapters.llm.endpoints import replay_transcript
+
+            ruling = replay_transcript(case, suspect)
         elif suspect is None:
-            ruling = tracing.judge(file, head=head, limits=limits)
-        elif count := answers_needed(file, head=head, limits=limits):
+            ruling = replay(case)
+        elif count := case.answers_needed():
             from tracing.formats.answers import read_answers
 
-            answers = read_answers(suspect, count)
-            ruling = tracing.judge(file, head=head, answers=answers, limits=limits)
+            ruling = replay(case, answers=read_answers(suspect, count))
         else:
-            with (
-                open_suspect(suspect, limits) as weights,
-                open_parent(parent, limits) as public,
-            ):
-                ruling = tracing.judge(file, weights, head=head, parent=public, limits=limits)
+            with open_suspect(suspect, limits) as weights, open_parent(parent, limits) as public:
+                ruling = replay(case, weights, parent=public)
     if as_json:
         click.echo(msgspec.json.encode(ruling))
         return

@@ -19,7 +19,8 @@ from tracing.budget import BudgetLike
 from tracing.codes import MAX_COLLUDERS, require_count
 from tracing.decoders.sufficiency import enough
 from tracing.formats import DEFAULT_LIMITS, Limits
-from tracing.judgement.replay import stored_transcript
+from tracing.judgement.case import JudgedCase
+from tracing.judgement.replay import open_case, replay
 from tracing.records.suspects import Transcript
 from zkcred.errors import InvalidEvidence, MalformedInput
 from zkcred.outputs import PathLike, require_free
@@ -131,8 +132,16 @@ def judge(
     limits: Limits = DEFAULT_LIMITS,
 ) -> tracing.Judgement:
     """`tracing.judge` for a case on a transcript, which is compared with any `transcript` file."""
+    with open_case(path, head, limits) as case:
+        return replay_transcript(case, transcript, device)
+
+
+def replay_transcript(
+    case: JudgedCase, transcript: PathLike | None, device: Device = None
+) -> tracing.Judgement:
+    """`judge`, for a case that is open."""
     if transcript is not None:
         given = transcripts.encode(*transcripts.load(Path(transcript)))
-        if given != stored_transcript(path, head=head, limits=limits):
+        if given != case.transcript():
             raise InvalidEvidence("this transcript is not the one that the case investigated")
-    return tracing.judge(path, head=head, rerun=partial(read_stored, device=device), limits=limits)
+    return replay(case, rerun=partial(read_stored, device=device))

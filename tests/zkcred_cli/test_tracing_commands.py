@@ -3,6 +3,7 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import zkcred
 from tests.registries import seeded_registry, small_model, snapshot
 from tests.tracing.formats.exports import write_gguf
 from tests.tracing.formats.samples import put
+from tracing.records.evidence import open_evidence
 from zkcred_cli.main import main
 
 
@@ -52,6 +54,15 @@ def test_the_whole_story_from_receipt_to_judge():
     assert "delivery proved" in run(f"{judge} leak.safetensors").stdout
     assert json.loads(run(f"{judge} leak.safetensors --json").stdout)["case"] == finding["case"]
     assert "not the model" in run(f"{judge} model.safetensors", 1).stderr
+
+
+def test_the_judge_opens_the_evidence_once():
+    case = json.loads(run("trace reg leak.safetensors --json").stdout)["case"]
+    run(f"evidence reg {case} -o case.evidence")
+    head = run("head reg").stdout.strip()
+    with mock.patch("tracing.judgement.replay.open_evidence", wraps=open_evidence) as opening:
+        run(f"judge case.evidence --head {head} --suspect leak.safetensors")
+    assert opening.call_count == 1
 
 
 def test_the_report_and_the_json_identify_the_suspect_and_each_named_copy():

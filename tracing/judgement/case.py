@@ -79,6 +79,20 @@ class JudgedCase:
     def on_transcript(self) -> bool:
         return any(seen.is_transcript for seen in self.charge.observations)
 
+    def answers_needed(self) -> int | None:
+        """How many answers the case rests on, or None if its suspect is a model's weights."""
+        asked = [] if self.charge.suspect else [seen.probes for seen in self.charge.observations]
+        probed = self.log.all(records.Probed)
+        return next((each.count for each in probed if each.digest in asked), None)
+
+    def transcript(self) -> bytes | None:
+        """The transcript of an API that the case rests on, or None for any other case."""
+        for seen in self.charge.observations:
+            stored = self.evidence.model(seen.answers) if seen.is_transcript else {}
+            if "transcript" in stored:
+                return stored["transcript"].tobytes()
+        return None
+
     def require_rerun(self, rerun: OutputPass | None) -> None:
         self.rerun = rerun
         if self.on_transcript and rerun is None:

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from numpy.typing import ArrayLike
 
-from tracing import records
 from tracing.formats import DEFAULT_LIMITS, Limits
 from tracing.judgement.case import JudgedCase
 from tracing.judgement.ruling import Judgement
@@ -40,39 +39,32 @@ def judge(
     are compared with those. Evidence holds any parent too, and `parent` is compared with that.
     A case on a transcript needs `rerun`, which the adapter that made the case supplies.
     """
-    with _opened_case(path, head, limits) as case:
-        weights = None if suspect is None else suspect_model(suspect)
-        case.require_rerun(rerun)
-        case.match(weights, answers, None if parent is None else as_model(parent))
-        try:
-            return case.confirm(weights)
-        except MalformedInput as error:
-            # The suspect is the logged one, so the evidence is at fault.
-            raise InvalidEvidence(f"the evidence cannot be replayed: {error}") from error
-
-
-def answers_needed(path: PathLike, *, head: str, limits: Limits = DEFAULT_LIMITS) -> int | None:
-    """How many answers the case rests on, or None if its suspect is a model's weights."""
-    with _opened_case(path, head, limits) as case:
-        asked = [] if case.charge.suspect else [seen.probes for seen in case.charge.observations]
-        probed = case.log.all(records.Probed)
-    return next((each.count for each in probed if each.digest in asked), None)
-
-
-def stored_transcript(
-    path: PathLike, *, head: str, limits: Limits = DEFAULT_LIMITS
-) -> bytes | None:
-    """The transcript of an API that the case rests on, or None for any other case."""
-    with _opened_case(path, head, limits) as case:
-        for seen in case.charge.observations:
-            stored = case.evidence.model(seen.answers) if seen.is_transcript else {}
-            if "transcript" in stored:
-                return stored["transcript"].tobytes()
-    return None
+    with open_case(path, head, limits) as case:
+        return replay(case, suspect, answers=answers, parent=parent, rerun=rerun)
 
 
 @contextmanager
-def _opened_case(path: PathLike, head: str, limits: Limits) -> Iterator[JudgedCase]:
+def open_case(path: PathLike, head: str, limits: Limits) -> Iterator[JudgedCase]:
+    """For a caller that must see what the case rests on before it can `replay` it."""
     witnessed = parse_head(head)
     with open_evidence(Path(path), limits) as evidence:
         yield JudgedCase(evidence, witnessed)
+
+
+def replay(
+    case: JudgedCase,
+    suspect: ModelLike | None = None,
+    *,
+    answers: ArrayLike | None = None,
+    parent: ModelLike | None = None,
+    rerun: OutputPass | None = None,
+) -> Judgement:
+    """`judge`, for a case that is open."""
+    weights = None if suspect is None else suspect_model(suspect)
+    case.require_rerun(rerun)
+    case.match(weights, answers, None if parent is None else as_model(parent))
+    try:
+        return case.confirm(weights)
+    except MalformedInput as error:
+        # The suspect is the logged one, so the evidence is at fault.
+        raise InvalidEvidence(f"the evidence cannot be replayed: {error}") from error
