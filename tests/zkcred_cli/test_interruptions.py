@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.registries import seeded_registry, small_model
+from tracing.registry.batches import _copies_at_once
 
 # Sends the signal when an audit event first holds some text.
 STOPPED = """
@@ -55,7 +56,10 @@ def test_a_signal_leaves_no_draft_and_has_its_own_status(tmp_path, number):
     assert not list((tmp_path / "new").iterdir())
 
 
-def test_sigterm_in_a_batch_leaves_only_whole_copies(registry, tmp_path):
+@pytest.mark.parametrize("cores", [1, 3])
+def test_sigterm_in_a_batch_leaves_only_whole_copies(registry, tmp_path, monkeypatch, cores):
+    monkeypatch.setenv("NUMBA_NUM_THREADS", str(cores))
+    assert _copies_at_once(registry.get_release("v1")) == cores
     registry.enroll_many(["alice", "bob", "carol", "dave"])
     out = tmp_path / "out"
     result = stopped(signal.SIGTERM, "carol.safe", "issue", registry.path, "v1", "--all", "-o", out)

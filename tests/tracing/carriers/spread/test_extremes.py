@@ -67,6 +67,8 @@ def assert_batch_equals_single_issues(release, folder, monkeypatch):
         return embed(self, base, row)
 
     monkeypatch.setattr(ExtremeCopies, "embed", embed)
+    monkeypatch.setenv("NUMBA_NUM_THREADS", "3")  # threads share the extremes, even on one core
+    monkeypatch.setattr("tracing.registry.batches._TINY_TENSOR", 0)
     written = release.save_all(folder / "batch").written
     (folder / "single").mkdir()
     for name, path in written.items():
