@@ -27,7 +27,10 @@ def _in_python(out: Handout, url: str, answers: str, tokens: int) -> Mapping[str
     with clock("trace --endpoint"):
         llm.trace_endpoint(registry, url, release="v1", **asking)
     with clock("trace --transcript"):
-        llm.trace_transcript(registry, transcript, budget=_OTHER_BUDGET)
+        finding = llm.trace_transcript(registry, transcript, budget=_OTHER_BUDGET)
+    registry.evidence(finding.case, out.scratch / "evidence")
+    with clock("judge"):
+        llm.judge(out.scratch / "evidence", head=registry.head())
     with clock("audit --tokens"):
         llm.forecast_tokens(out.release, out.release.layout)
     return clock.least
@@ -39,6 +42,7 @@ def _commands(out: Handout, url: str, answers: str, tokens: int) -> Mapping[str,
     return {
         "trace --endpoint": [*trace, "--endpoint", url, *asking],
         "trace --transcript": [*trace, "--budget", _OTHER_BUDGET],
+        "judge": ["judge", out.scratch / "evidence", "--head", out.registry.head()],
         "audit --tokens": ["audit", out.registry.path, "v1", "--tokens"],
     }
 
