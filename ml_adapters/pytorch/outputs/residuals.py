@@ -83,6 +83,11 @@ def _mean_closeness(comparison: Comparison, runs: Sequence[Run]) -> float:
     return float(closeness.mean()) if len(closeness) else -math.inf
 
 
+def _unmasked(batch: Batch) -> Tensor:
+    assert batch.numbers is not None
+    return batch.numbers.where(batch.numbers.abs() < _MASKED, math.nan)
+
+
 def _as_given(outputs: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
     return (outputs, numbers) if numbers.shape[1] == 1 else _centred(outputs, numbers)
 
@@ -99,6 +104,7 @@ def _of_unit_length(outputs: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
     """A row with one number has only its sign left, which any model would fit."""
     given = numbers.isfinite()
     numbers = numbers.where(given.sum(1, keepdim=True) > 1, math.nan)
+    outputs = outputs.where(given, 0)  # a masked one would make the length's gradient NaN
     lengths = [each.where(given, 0).norm(dim=1, keepdim=True) for each in (outputs, numbers)]
     return outputs / lengths[0].clamp(min=_TINY), numbers / lengths[1]
 
@@ -143,11 +149,10 @@ class _NumberComparison:
 
     def in_form(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """The outputs, the numbers, and which are given. All else is 0."""
-        assert batch.numbers is not None
         if batch.columns is not None:
             outputs = outputs.gather(1, batch.columns)
-        usable = (batch.numbers.abs() < _MASKED) & (outputs.abs() < _MASKED)
-        outputs, numbers = self.form(outputs, batch.numbers.where(usable, math.nan))
+        numbers = _unmasked(batch).where(outputs.abs() < _MASKED, math.nan)
+        outputs, numbers = self.form(outputs, numbers)
         given = numbers.isfinite()
         return outputs.where(given, 0), numbers.where(given, 0), given
 
@@ -167,7 +172,7 @@ class _NumberComparison:
 
 
 def _number_comparison(runs: Sequence[Run]) -> _NumberComparison:
-    numbers = torch.cat([batch.numbers.ravel() for _, batch in runs if batch.numbers is not None])
+    numbers = torch.cat([_unmasked(batch).ravel() for _, batch in runs])
     forms: list[_Form] = [_as_given]
     if not (numbers < 0).any():
         forms.append(_after_softmax)

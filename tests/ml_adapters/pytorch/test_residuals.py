@@ -44,3 +44,29 @@ def test_a_level_that_all_outputs_share_is_no_sign_of_the_same_model():
     base, unrelated = 10 + torch.randn(2, 32, 64)
     _, fit, _ = calibrate([(base, Batch(None, unrelated))])
     assert fit < 0.1
+
+
+def likeness(serve, base):
+    """Of the residuals to a faint change of `base`, both as the backward pass would take them."""
+    change = 0.003 * torch.randn_like(base)
+    batch = Batch(None, serve(base + change))
+    comparison, _, _ = calibrate([(base, batch)])
+    compared = comparison.compare(base.requires_grad_(), batch)
+    (gradient,) = torch.autograd.grad(compared.outputs, base, compared.residuals)
+    change = change.where(gradient != 0, 0)
+    return float(torch.cosine_similarity(gradient.ravel(), change.ravel(), 0))
+
+
+@pytest.mark.parametrize("mask", [-torch.inf, -1e9, 1e9])
+@pytest.mark.parametrize("form", ["probabilities", "sigmoids"])
+def test_a_masked_number_rules_out_no_form(form, mask):
+    def serve(z):
+        return top(FORMS[form](z), 5).nan_to_num(mask)
+
+    assert likeness(serve, torch.randn(128, 40)) > 0.7
+
+
+@pytest.mark.parametrize("serve", [FORMS["logits"], FORMS["probabilities"]])
+def test_a_class_that_the_module_masks_spoils_no_gradient(serve):
+    base = torch.randn(128, 40).index_fill(1, torch.tensor([3]), -torch.inf)
+    assert likeness(serve, base) > 0.7
