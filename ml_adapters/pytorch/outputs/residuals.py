@@ -119,6 +119,13 @@ def _centred(outputs: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
     return outputs - levels[0], (numbers - levels[1]).where(counts > 1, math.nan)
 
 
+def _telling(numbers: Tensor) -> Tensor:
+    """The finite ones, but for a row that repeats one number, as an API does when it refuses."""
+    given = numbers.isfinite()
+    varies = numbers.where(given, -math.inf).amax(1) > numbers.where(given, math.inf).amin(1)
+    return given & (varies | (given.sum(1) == 1))[:, None]
+
+
 def _variation(values: Tensor, given: Tensor) -> Tensor:
     """Each row's sum of squares about its level, or the square of its only number.
 
@@ -153,7 +160,7 @@ class _NumberComparison:
             outputs = outputs.gather(1, batch.columns)
         numbers = _unmasked(batch).where(outputs.abs() < _MASKED, math.nan)
         outputs, numbers = self.form(outputs, numbers)
-        given = numbers.isfinite()
+        given = _telling(numbers)
         return outputs.where(given, 0), numbers.where(given, 0), given
 
     def compare(self, outputs: Tensor, batch: Batch) -> Compared:
@@ -183,7 +190,7 @@ def _number_comparison(runs: Sequence[Run]) -> _NumberComparison:
     fitted = [each for form in forms if (each := _fitted(form, runs))]
     if not fitted:
         raise MalformedInput(
-            "the first answers hold no two numbers in a row, so nothing was traced"
+            "the first answers hold no two numbers that differ, so nothing was traced"
         )
     return max(fitted, key=lambda comparison: _mean_closeness(comparison, runs))
 

@@ -7,6 +7,7 @@ from ml_adapters.pytorch.outputs.reader import RELATED
 from ml_adapters.pytorch.outputs.residuals import Batch, calibrate
 from tests.ml_adapters.pytorch.test_outputs import top
 from tests.seeds import shifted
+from zkcred.errors import MalformedInput
 
 FORMS = {
     "logits": lambda z: z,
@@ -70,3 +71,10 @@ def test_a_masked_number_rules_out_no_form(form, mask):
 def test_a_class_that_the_module_masks_spoils_no_gradient(serve):
     base = torch.randn(128, 40).index_fill(1, torch.tensor([3]), -torch.inf)
     assert likeness(serve, base) > 0.7
+
+
+def test_rows_that_repeat_one_number_are_gaps():
+    base, refused = torch.randn(128, 10), torch.arange(128)[:, None] % 3 == 0
+    assert likeness(lambda z: z.softmax(1).masked_fill(refused, 0.1), base) > 0.7
+    with pytest.raises(MalformedInput, match="no two numbers"):
+        calibrate([(base.detach(), Batch(None, torch.full_like(base, 0.1)))])
