@@ -6,6 +6,7 @@ What an API does to its outputs, such as a softmax or a temperature, is fitted t
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol, TypeAlias
 
 import torch
@@ -16,6 +17,7 @@ from zkcred.errors import MalformedInput
 _MASKED = 1e6  # a number this far from zero stands for one that was left out
 _TINY = 1e-30
 _ROUNDING_STEPS = 30  # a rounded probability of fewer steps has too coarse a logarithm
+_LENGTH_ERROR = 0.02  # that rounding may leave in a vector of unit length
 _CONTENDERS = 32  # classes that a greedy choice is fitted on
 _WORST_CHOICE = 8  # nats; no answer counts as more surprising than this
 _LUCK = 5  # nats: nearly three times the deviation of one sampled token's surprise
@@ -100,6 +102,10 @@ def _after_sigmoid(outputs: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
     return outputs, _precise(numbers).log() - _precise(1 - numbers).log()
 
 
+def _in_percent(form: _Form, outputs: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
+    return form(outputs, numbers / 100)
+
+
 def _of_unit_length(outputs: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
     """A row with one number has only its sign left, which any model would fit."""
     given = numbers.isfinite()
@@ -179,20 +185,38 @@ class _NumberComparison:
 
 
 def _number_comparison(runs: Sequence[Run]) -> _NumberComparison:
-    numbers = torch.cat([_unmasked(batch).ravel() for _, batch in runs])
-    forms: list[_Form] = [_as_given]
-    if not (numbers < 0).any():
-        forms.append(_after_softmax)
-        if not (numbers > 1).any():  # or the scale could fit the few that are left exactly
-            forms.append(_after_sigmoid)
-    if min(outputs.shape[1] for outputs, _ in runs) > _CONTENDERS:
-        forms.append(_of_unit_length)
-    fitted = [each for form in forms if (each := _fitted(form, runs))]
+    fitted = [each for form in _likely_forms(runs) if (each := _fitted(form, runs))]
     if not fitted:
         raise MalformedInput(
             "the first answers hold no two numbers that differ, so nothing was traced"
         )
-    return max(fitted, key=lambda comparison: _mean_closeness(comparison, runs))
+
+    def merit(comparison: _NumberComparison) -> tuple[bool, float]:
+        """A form that leaves only two numbers fits them exactly, whether or not it is right."""
+        left = sum(int(comparison.in_form(*run)[2].sum()) for run in runs)
+        return left > 2, _mean_closeness(comparison, runs)
+
+    return max(fitted, key=merit)
+
+
+def _likely_forms(runs: Sequence[Run]) -> list[_Form]:
+    """Those that could have given these numbers. A wrong one may fit a few of them by chance."""
+    rows = [_unmasked(batch).nan_to_num() for _, batch in runs]
+    numbers = torch.cat([each.ravel() for each in rows])
+    forms: list[_Form] = [_as_given]
+    if numbers.min() >= 0:
+        if numbers.max() <= 1:
+            forms += [_after_softmax, _after_sigmoid]
+        elif numbers.max() <= 100:
+            forms += [partial(_in_percent, form) for form in (_after_softmax, _after_sigmoid)]
+        else:
+            forms.append(_after_softmax)
+    # Unit length hides one number of each row, which a narrow row cannot spare for nothing.
+    lengths = torch.cat([each.norm(dim=1) for each in rows])
+    is_unit = (lengths - 1).abs().median() < _LENGTH_ERROR
+    if is_unit or min(each.shape[1] for each in rows) > _CONTENDERS:
+        forms.append(_of_unit_length)
+    return forms
 
 
 def _fitted(form: _Form, runs: Sequence[Run]) -> _NumberComparison | None:

@@ -78,3 +78,23 @@ def test_rows_that_repeat_one_number_are_gaps():
     assert likeness(lambda z: z.softmax(1).masked_fill(refused, 0.1), base) > 0.7
     with pytest.raises(MalformedInput, match="no two numbers"):
         calibrate([(base.detach(), Batch(None, torch.full_like(base, 0.1)))])
+
+
+@pytest.mark.parametrize("width", [3, 8, 32, 64])
+@pytest.mark.parametrize("ending", [torch.clone, torch.abs])
+def test_an_embedding_of_any_width_is_read_at_unit_length(width, ending):
+    assert likeness(torch.nn.functional.normalize, ending(torch.randn(256, width))) > 0.4
+
+
+@pytest.mark.parametrize("level", [-3, 0])
+def test_sigmoids_are_read_as_percentages(level):
+    assert likeness(lambda z: 100 * z.sigmoid(), level + torch.randn(128, 10)) > 0.7
+
+
+def test_a_form_is_not_chosen_for_the_one_row_that_it_leaves():
+    """Of rare labels, rounded, only the first row has two that a softmax could compare."""
+    base = torch.full((32, 10), -12.0)
+    base[:, 0], base[0, 1] = torch.randn(32), 3
+    batch = Batch(None, (base + 0.01 * torch.randn_like(base)).sigmoid().round(decimals=3))
+    comparison, _, _ = calibrate([(base, batch)])
+    assert len(comparison.compare(base, batch).closeness) == 32
