@@ -5,7 +5,7 @@ What an API does to its outputs, such as a softmax or a temperature, is fitted t
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol, TypeAlias
 
@@ -91,7 +91,7 @@ def _unmasked(batch: Batch) -> Tensor:
 
 
 def _as_given(outputs: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
-    return (outputs, numbers) if numbers.shape[1] == 1 else _centred(outputs, numbers)
+    return outputs, numbers
 
 
 def _after_softmax(outputs: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
@@ -100,6 +100,18 @@ def _after_softmax(outputs: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
 
 def _after_sigmoid(outputs: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
     return outputs, _precise(numbers).log() - _precise(1 - numbers).log()
+
+
+def _as_confidence(outputs: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
+    """The top class's probability alone, whose log-odds are against all the other classes."""
+    is_top = torch.zeros_like(numbers, dtype=torch.bool)
+    is_top.scatter_(1, numbers.nan_to_num().argmax(1, keepdim=True), True)
+    others = outputs.masked_fill(is_top, -_MASKED).logsumexp(1, keepdim=True)
+    return _after_sigmoid(outputs - others, numbers.where(is_top, math.nan))
+
+
+def _in_logs(form: _Form, outputs: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
+    return form(outputs, numbers.exp())
 
 
 def _in_percent(form: _Form, outputs: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
@@ -159,14 +171,18 @@ class _NumberComparison:
     form: _Form
     scale: float = 1
     typical: float = 1
+    levels: tuple[float, float] | None = None  # of outputs and numbers, if each row has only one
+    sharpness: float = 1  # multiplies the outputs before the form, as `scale` does after it
 
     def in_form(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """The outputs, the numbers, and which are given. All else is 0."""
         if batch.columns is not None:
             outputs = outputs.gather(1, batch.columns)
         numbers = _unmasked(batch).where(outputs.abs() < _MASKED, math.nan)
-        outputs, numbers = self.form(outputs, numbers)
+        outputs, numbers = self.form(self.sharpness * outputs, numbers)
         given = _telling(numbers)
+        if self.levels:
+            outputs, numbers = outputs - self.levels[0], numbers - self.levels[1]
         return outputs.where(given, 0), numbers.where(given, 0), given
 
     def compare(self, outputs: Tensor, batch: Batch) -> Compared:
@@ -203,12 +219,19 @@ def _likely_forms(runs: Sequence[Run]) -> list[_Form]:
     """Those that could have given these numbers. A wrong one may fit a few of them by chance."""
     rows = [_unmasked(batch).nan_to_num() for _, batch in runs]
     numbers = torch.cat([each.ravel() for each in rows])
-    forms: list[_Form] = [_as_given]
+    forms: list[_Form] = [_centred]
+    of_chances: list[_Form] = [_after_softmax, _after_sigmoid]
+    if all(each.count_nonzero(1).max() <= 1 for each in rows):  # one number for each row
+        forms.append(_as_given)
+        if rows[0].shape[1] > 1:
+            of_chances.append(_as_confidence)
+        if numbers.max() <= 0:
+            forms += [partial(_in_logs, form) for form in of_chances]
     if numbers.min() >= 0:
         if numbers.max() <= 1:
-            forms += [_after_softmax, _after_sigmoid]
+            forms += of_chances
         elif numbers.max() <= 100:
-            forms += [partial(_in_percent, form) for form in (_after_softmax, _after_sigmoid)]
+            forms += [partial(_in_percent, form) for form in of_chances]
         else:
             forms.append(_after_softmax)
     # Unit length hides one number of each row, which a narrow row cannot spare for nothing.
@@ -220,22 +243,44 @@ def _likely_forms(runs: Sequence[Run]) -> list[_Form]:
 
 
 def _fitted(form: _Form, runs: Sequence[Run]) -> _NumberComparison | None:
-    """The scale is by least squares, reweighted so that a few wild rows do not set it."""
-    rows = []
+    """A temperature bends a top class's confidence, so rows of one number are scaled first."""
+    fitted = _least_squares(_NumberComparison(form), runs)
+    for _ in range(6):
+        if not (fitted and fitted.levels):
+            break
+        scaled = _NumberComparison(form, sharpness=fitted.sharpness * fitted.scale)
+        fitted = _least_squares(scaled, runs) or fitted
+    return fitted
+
+
+def _least_squares(start: _NumberComparison, runs: Sequence[Run]) -> _NumberComparison | None:
+    """The scale is by least squares, reweighted so that a few wild rows do not set it.
+
+    Rows of one number have no level of their own, so one that they all share is fitted too.
+    """
+    rows, is_single = [], True
     for run in runs:
-        outputs, numbers, given = (x.double() for x in _NumberComparison(form).in_form(*run))
-        sums = torch.stack([outputs**2, outputs * numbers, numbers**2]).sum(2) / given.sum(1)
-        rows.append(sums[:, sums[0] > 0])
-    ours, products, theirs = torch.cat(rows, 1)
-    if not len(ours):
+        outputs, numbers, given = (x.double() for x in start.in_form(*run))
+        terms = [outputs, numbers, outputs**2, outputs * numbers, numbers**2]
+        means = torch.stack(terms).sum(2) / given.sum(1)
+        rows.append(means[:, means[2] > 0])
+        is_single &= bool(given.sum(1).le(1).all())
+    moments = torch.cat(rows, 1)
+    singles, (ours, products, theirs) = moments[:2], moments[2:]
+    if not len(ours) or (is_single and (singles.amin(1) == singles.amax(1)).any()):
         return None
-    weights = 1 / (ours + theirs)
+    weights, levels = 1 / (ours + theirs), singles.new_zeros(2)
     for _ in range(4):
+        if is_single:
+            levels = singles @ weights / weights.sum()
+            z, y = singles - levels[:, None]
+            ours, products, theirs = z * z, z * y, y * y
         scale = float(weights @ products / (weights @ ours))
         errors = (theirs - 2 * scale * products + scale**2 * ours).clamp(min=0)
         typical = float(errors.median() + 1e-12 * theirs.median()) + _TINY
         weights = 1 / (errors + typical)
-    return _NumberComparison(form, max(scale, 0), typical)
+    shared = (float(levels[0]), float(levels[1])) if is_single else None
+    return replace(start, scale=max(scale, 0), typical=typical, levels=shared)
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,7 @@ FORMS = {
     "logits": lambda z: z,
     "log-probabilities at a temperature": lambda z: (z / 0.7).log_softmax(1),
     "top 5 probabilities": lambda z: top(z.softmax(1), 5),
+    "the top probability": lambda z: top(z.softmax(1), 1),
     "percentages": lambda z: 100 * z.softmax(1),
     "rounded probabilities": lambda z: z.softmax(1).round(decimals=4),
     "sigmoids": lambda z: z.sigmoid(),
@@ -126,11 +127,11 @@ def test_refusing_the_first_inputs_does_not_help_a_suspect(leak):
     assert names(leak.trace(outputs).accused) == ["bob"]
 
 
-def test_one_number_in_each_row_is_an_error_and_not_a_verdict(leak):
-    with pytest.raises(MalformedInput, match="no two numbers"):
-        leak.trace(top(leak.served()(leak.inputs) - 100, 1))
-    with pytest.raises(UnsupportedModel, match="do not fit"):
-        leak.trace(top(leak.served()(leak.inputs).softmax(1), 1))
+def test_answers_that_never_differ_are_an_error_and_not_a_verdict(leak):
+    outputs = leak.served()(leak.inputs)
+    for answers in (torch.full_like(outputs, 0.025), 0 * top(outputs, 1) + 0.5):
+        with pytest.raises(MalformedInput, match="no two numbers"):
+            leak.trace(answers)
 
 
 def test_labels_at_ties_name_the_owner(leak):

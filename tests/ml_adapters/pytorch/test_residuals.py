@@ -98,3 +98,22 @@ def test_a_form_is_not_chosen_for_the_one_row_that_it_leaves():
     batch = Batch(None, (base + 0.01 * torch.randn_like(base)).sigmoid().round(decimals=3))
     comparison, _, _ = calibrate([(base, batch)])
     assert len(comparison.compare(base, batch).closeness) == 32
+
+
+@pytest.mark.parametrize(
+    "serve", [torch.clone, lambda z: 3 * z + 20, torch.sigmoid, lambda z: 100 * z.sigmoid()]
+)
+@pytest.mark.parametrize("level", [-4, 0, 4])
+def test_a_single_output_is_read_at_any_level_and_no_other_model_fits_it(serve, level):
+    base, unrelated = level + 0.5 * torch.randn(2, 128, 1)
+    assert calibrate([(base, Batch(None, serve(unrelated)))])[1] < 0.3
+    assert likeness(serve, base) > 0.7
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("classes", "temperature"), [(2, 1), (10, 1), (10, 1.5)])
+def test_the_top_class_alone_is_read_with_its_number(form, classes, temperature):
+    """Training leaves the logits of two classes nearly opposite, so that either fits alone."""
+    base = 2 * torch.randn(256, classes)
+    base -= 0.9 * base.mean(1, keepdim=True)
+    assert likeness(lambda z: top(FORMS[form](z / temperature), 1), base) > 0.4 / classes**0.5
