@@ -20,7 +20,7 @@ from tracing.carriers.spread.references import REFERENCES, Reference, Weights, c
 from tracing.carriers.spread.sites import Floats, Site
 from tracing.models import describe, is_float
 from zkcred.arrays import Array, Model
-from zkcred.errors import UnsupportedModel
+from zkcred.errors import MalformedInput, UnsupportedModel
 from zkcred.threads import Job, in_threads
 
 _SMALL_MOVE = 1  # in amplitudes, over all weights: a mark has about 1 in any one direction
@@ -36,6 +36,11 @@ class _HeldMatrix:
     site: Site | None
     names: list[str] = field(default_factory=list)  # in the module
     gains: Tensor | None = None  # under the current reference
+
+    def __post_init__(self) -> None:
+        # A judge takes sites from evidence, and the kernels of references check no bounds.
+        if self.site and self.site.size != self.tensor.numel():
+            raise MalformedInput(f"the mark of {self.source!r} is not of that tensor's size")
 
     def changed(self, base: Array, reference: Reference | None, layers: int) -> _Changed:
         """By a `reference`, if any, in a network of so many `layers`."""

@@ -1,6 +1,7 @@
 """Modules, inputs and settings that are out of the ordinary neither frame nor spoil a trace."""
 
 from copy import deepcopy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 from ml_adapters import pytorch
 from ml_adapters.pytorch.outputs import arrays, refinement
 from ml_adapters.pytorch.outputs.backends import full_precision
+from ml_adapters.pytorch.outputs.network import network_like
 from ml_adapters.pytorch.outputs.own_weights import weights_unused
 from tests.ml_adapters.pytorch.test_outputs import CLASSES, Leak, network
 from tests.registries import names
@@ -163,3 +165,12 @@ def test_the_callers_lower_precision_is_set_aside_and_comes_back():
     finally:
         torch.set_float32_matmul_precision("highest")
         torch.backends.cudnn.allow_tf32 = True
+
+
+@pytest.mark.parametrize("rows", [slice(1), [0] * 1000])
+def test_a_site_of_another_size_than_its_tensor_reaches_no_kernel(leak, rows):
+    """A judge takes the sites from evidence, and the kernels of references check no bounds."""
+    carrier = leak.registry.get_release("v1").carrier("spread")
+    carrier.sites = [replace(site, rows=site.rows[rows]) for site in carrier.sites]
+    with pytest.raises(MalformedInput, match="size"), network_like(leak.module, carrier, "cpu"):
+        pass
