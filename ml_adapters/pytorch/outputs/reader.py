@@ -1,6 +1,7 @@
 """Turn batches of a suspect's answers into a readout of the default mark."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -64,12 +65,18 @@ class OutputReader:
         kind = "numbers" if first.choices is None else "sampled" if first.sampled else "top"
         for families, below in zip((FINE, COARSE), _SEARCH_BELOW[kind], strict=True):
             for family in track(families if best.fit < below else [], "Trying references"):
-                for candidate in map(self._try, family):
+                for candidate in self._candidates(family):
                     if candidate.beats(best):
                         best = candidate
                     if best.fit >= RELATED and base.beats(candidate):
                         break
         return best
+
+    def _candidates(self, references: Iterable[str]) -> Iterator[_Candidate]:
+        """But for any that leaves nothing to compare, as when pruning silences a layer."""
+        for reference in references:
+            with suppress(MalformedInput):
+                yield self._try(reference)
 
     def add(self, batch: Batch) -> None:
         compared = self.comparison.compare(batch.run(self._network.module), batch)

@@ -15,6 +15,7 @@ from ml_adapters.pytorch.outputs.own_weights import weights_unused
 from tests.ml_adapters.pytorch.test_outputs import CLASSES, Leak, network
 from tests.registries import names
 from tests.seeds import shifted
+from tracing import attacks
 from zkcred.errors import InvalidEvidence, MalformedInput
 
 
@@ -174,3 +175,15 @@ def test_a_site_of_another_size_than_its_tensor_reaches_no_kernel(leak, rows):
     carrier.sites = [replace(site, rows=site.rows[rows]) for site in carrier.sites]
     with pytest.raises(MalformedInput, match="size"), network_like(leak.module, carrier, "cpu"):
         pass
+
+
+def test_a_reference_that_silences_the_module_does_not_end_the_search(tmp_path):
+    """Heavy pruning of all layers removes the only weights that meet these inputs."""
+    module = network()
+    module[0].weight.data[:, :32] *= 0.1
+    leak = Leak(tmp_path / "reg", module)
+    leak.inputs[:, 32:] = 0
+    copy = leak.copies["bob"]
+    spared = {name: copy[name] for name in ("0.weight", "6.weight")}
+    finding = leak.trace(leak.served({**attacks.pruned(copy, 0.7), **spared})(leak.inputs))
+    assert finding.readings[0].coverage.notes == ("70% pruning of inner layers",)
