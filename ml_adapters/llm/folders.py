@@ -1,12 +1,12 @@
 """The architecture and the tokenizer of a release's folder. No code from the folder is run."""
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import msgspec
 import transformers
 from torch import Tensor
 from torch.nn.modules import module as torch_modules
@@ -67,7 +67,7 @@ class TextFiles:
 
 def read_config(text: bytes) -> Any:
     try:
-        settings = _safe(msgspec.json.decode(text.decode("utf-8-sig"), type=dict[str, Any]))
+        settings = _safe(_decoded(text))
         kind = settings.pop("model_type", None)
         if isinstance(kind, str) and kind in transformers.CONFIG_MAPPING:
             return parsed(lambda: transformers.AutoConfig.for_model(kind, **settings))
@@ -77,6 +77,19 @@ def read_config(text: bytes) -> Any:
         f"transformers does not know the model type {kind!r}; upgrade it, or pass the "
         "module to ml_adapters.pytorch.trace_outputs"
     )
+
+
+def _decoded(text: bytes) -> dict[str, Any]:
+    """JSON has no infinity, so transformers writes it bare or as {"__float__": "Infinity"}."""
+
+    def untagged(value: dict[str, Any]) -> Any:
+        tag = value.get("__float__")
+        return float(tag) if isinstance(tag, str) else value
+
+    settings = json.loads(text.decode("utf-8-sig"), object_hook=untagged)
+    if not isinstance(settings, dict):
+        raise MalformedInput("it is not a JSON object")
+    return settings
 
 
 def _safe(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A configuration comes from evidence, so it cannot make a judge build or fetch what it likes."""
 
 import json
+import math
 
 import pytest
 
@@ -36,3 +37,17 @@ def test_settings_that_name_a_download_or_make_labels_are_dropped(operator):
     config = changed_config(operator, backbone="some/model", num_labels=1000)
     assert not hasattr(config, "backbone")
     assert config.num_labels < 1000
+
+
+@pytest.mark.parametrize("infinity", ["Infinity", '{"__float__": "Infinity"}'])
+def test_infinity_is_read_in_both_ways_that_transformers_writes_it(infinity):
+    text = f'{{"model_type": "mamba2", "time_step_limit": [0.0, {infinity}]}}'
+    assert list(folders.read_config(text.encode()).time_step_limit) == [0, math.inf]
+
+
+@pytest.mark.parametrize(
+    "text", [b"[]", b"{", b"\xff", b"[" * 10**5], ids=["list", "cut", "bytes", "deep"]
+)
+def test_a_configuration_must_be_a_json_object(text):
+    with pytest.raises(MalformedInput, match="cannot be used"):
+        folders.read_config(text)
