@@ -25,6 +25,7 @@ _INPUTS = "inputs/"
 _BATCH_VALUES = 1 << 20  # of input, or of output, at a time
 _BATCH_TOKENS = 512  # if the inputs are whole numbers, each of which becomes a wide vector
 _FIRST_ROWS = {"numbers": 32, "labels": 2048}  # that the comparison is fitted on
+_FIRST_SCANT_ROWS = 256  # of one or two numbers; fewer would often fit a wrong reference by luck
 
 
 def stored_arrays(inputs: Any, outputs: Any) -> Model:
@@ -92,7 +93,10 @@ class ArrayBatches:
         answered = np.flatnonzero(given.any(1))
         if not len(answered):
             raise MalformedInput("the outputs are all gaps, so nothing was traced")
-        chosen = answered[: math.ceil(_FIRST_ROWS[self._kind] / self._rows_each)]
+        rows = _FIRST_ROWS[self._kind]
+        if given.sum(1).max() <= 2 * self._rows_each:
+            rows = max(rows, _FIRST_SCANT_ROWS)
+        chosen = answered[: math.ceil(rows / self._rows_each)]
         starts = range(0, len(chosen), self._size)
         return [self._of(chosen[start : start + self._size]) for start in starts]
 

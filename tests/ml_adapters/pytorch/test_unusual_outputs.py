@@ -187,3 +187,13 @@ def test_a_reference_that_silences_the_module_does_not_end_the_search(tmp_path):
     spared = {name: copy[name] for name in ("0.weight", "6.weight")}
     finding = leak.trace(leak.served({**attacks.pruned(copy, 0.7), **spared})(leak.inputs))
     assert finding.readings[0].coverage.notes == ("70% pruning of inner layers",)
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_rows_of_few_numbers_are_fitted_on_more_inputs(tmp_path, outputs):
+    """A few dozen of them often fit a wrong reference by luck, or as here a wrong scale."""
+    leak = Leak(tmp_path / "reg", network(outputs=outputs), strength=1)
+    answers = leak.served()(leak.inputs)
+    answers[:20] *= 2
+    finding = leak.trace(answers)
+    assert finding.readings[0].coverage.fit > 0.95
