@@ -6,18 +6,14 @@ What an API does to its outputs, such as a softmax or a temperature, is fitted t
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Protocol, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
+from ml_adapters.pytorch.outputs.forms import MASKED, TINY, Form, likely_forms
 from zkcred.errors import MalformedInput
 
-_MASKED = 1e6  # a number this far from zero stands for one that was left out
-_TINY = 1e-30
-_ROUNDING_STEPS = 30  # a rounded probability of fewer steps has too coarse a logarithm
-_LENGTH_ERROR = 0.02  # that rounding may leave in a vector of unit length
 _CONTENDERS = 32  # classes that a greedy choice is fitted on
 _WORST_CHOICE = 8  # nats; no answer counts as more surprising than this
 _LUCK = 5  # nats: nearly three times the deviation of one sampled token's surprise
@@ -52,8 +48,6 @@ class Comparison(Protocol):
 
 
 Run: TypeAlias = tuple[Tensor, Batch]
-# Brings the base's outputs and the suspect's numbers into one form.
-_Form: TypeAlias = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def calibrate(runs: Iterable[Run]) -> tuple[Comparison, float, float]:
@@ -87,54 +81,7 @@ def _mean_closeness(comparison: Comparison, runs: Sequence[Run]) -> float:
 
 def _unmasked(batch: Batch) -> Tensor:
     assert batch.numbers is not None
-    return batch.numbers.where(batch.numbers.abs() < _MASKED, math.nan)
-
-
-def _as_given(outputs: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
-    return outputs, numbers
-
-
-def _after_softmax(outputs: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
-    return _centred(outputs, _precise(numbers).log())
-
-
-def _after_sigmoid(outputs: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
-    return outputs, _precise(numbers).log() - _precise(1 - numbers).log()
-
-
-def _as_confidence(outputs: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
-    """The top class's probability alone, whose log-odds are against all the other classes."""
-    is_top = torch.zeros_like(numbers, dtype=torch.bool)
-    is_top.scatter_(1, numbers.nan_to_num().argmax(1, keepdim=True), True)
-    others = outputs.masked_fill(is_top, -_MASKED).logsumexp(1, keepdim=True)
-    return _after_sigmoid(outputs - others, numbers.where(is_top, math.nan))
-
-
-def _in_logs(form: _Form, outputs: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
-    return form(outputs, numbers.exp())
-
-
-def _in_percent(form: _Form, outputs: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
-    return form(outputs, numbers / 100)
-
-
-def _of_unit_length(outputs: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
-    """A row with one number has only its sign left, which any model would fit."""
-    given = numbers.isfinite()
-    numbers = numbers.where(given.sum(1, keepdim=True) > 1, math.nan)
-    outputs = outputs.where(given, 0)  # a masked one would make the length's gradient NaN
-    lengths = [each.where(given, 0).norm(dim=1, keepdim=True) for each in (outputs, numbers)]
-    return outputs / lengths[0].clamp(min=_TINY), numbers / lengths[1]
-
-
-def _centred(outputs: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
-    """A softmax hides each row's level. A row with one number has nothing left."""
-    given = numbers.isfinite()
-    counts = given.sum(1, keepdim=True)
-    levels = [
-        x.where(given, 0).sum(1, keepdim=True) / counts.clamp(min=1) for x in (outputs, numbers)
-    ]
-    return outputs - levels[0], (numbers - levels[1]).where(counts > 1, math.nan)
+    return batch.numbers.where(batch.numbers.abs() < MASKED, math.nan)
 
 
 def _telling(numbers: Tensor) -> Tensor:
@@ -154,21 +101,11 @@ def _variation(values: Tensor, given: Tensor) -> Tensor:
     return (values - levels).where(given, 0).square().sum(1)
 
 
-def _precise(chances: Tensor) -> Tensor:
-    """Leave out the probabilities that rounding to a few decimals has spoilt."""
-    step = 1e-30
-    for decimals in range(6, 1, -1):
-        whole = chances.nan_to_num().double() * 10**decimals
-        if ((whole - whole.round()).abs() <= 10 ** (decimals - 7)).all():
-            step = 10.0**-decimals
-    return chances.where(chances >= min(_ROUNDING_STEPS * step, 0.02), math.nan)
-
-
 @dataclass(frozen=True)
 class _NumberComparison:
     """A row counts by the inverse of its own mean square plus a typical row's."""
 
-    form: _Form
+    form: Form
     scale: float = 1
     typical: float = 1
     levels: tuple[float, float] | None = None  # of outputs and numbers, if each row has only one
@@ -178,7 +115,7 @@ class _NumberComparison:
         """The outputs, the numbers, and which are given. All else is 0."""
         if batch.columns is not None:
             outputs = outputs.gather(1, batch.columns)
-        numbers = _unmasked(batch).where(outputs.abs() < _MASKED, math.nan)
+        numbers = _unmasked(batch).where(outputs.abs() < MASKED, math.nan)
         outputs, numbers = self.form(self.sharpness * outputs, numbers)
         given = _telling(numbers)
         if self.levels:
@@ -201,7 +138,8 @@ class _NumberComparison:
 
 
 def _number_comparison(runs: Sequence[Run]) -> _NumberComparison:
-    fitted = [each for form in _likely_forms(runs) if (each := _fitted(form, runs))]
+    forms = likely_forms([_unmasked(batch) for _, batch in runs])
+    fitted = [each for form in forms if (each := _fitted(form, runs))]
     if not fitted:
         raise MalformedInput(
             "the first answers hold no two numbers that differ, so nothing was traced"
@@ -215,34 +153,7 @@ def _number_comparison(runs: Sequence[Run]) -> _NumberComparison:
     return max(fitted, key=merit)
 
 
-def _likely_forms(runs: Sequence[Run]) -> list[_Form]:
-    """Those that could have given these numbers. A wrong one may fit a few of them by chance."""
-    rows = [_unmasked(batch).nan_to_num() for _, batch in runs]
-    numbers = torch.cat([each.ravel() for each in rows])
-    forms: list[_Form] = [_centred]
-    of_chances: list[_Form] = [_after_softmax, _after_sigmoid]
-    if all(each.count_nonzero(1).max() <= 1 for each in rows):  # one number for each row
-        forms.append(_as_given)
-        if rows[0].shape[1] > 1:
-            of_chances.append(_as_confidence)
-        if numbers.max() <= 0:
-            forms += [partial(_in_logs, form) for form in of_chances]
-    if numbers.min() >= 0:
-        if numbers.max() <= 1:
-            forms += of_chances
-        elif numbers.max() <= 100:
-            forms += [partial(_in_percent, form) for form in of_chances]
-        else:
-            forms.append(_after_softmax)
-    # Unit length hides one number of each row, which a narrow row cannot spare for nothing.
-    lengths = torch.cat([each.norm(dim=1) for each in rows])
-    is_unit = (lengths - 1).abs().median() < _LENGTH_ERROR
-    if is_unit or min(each.shape[1] for each in rows) > _CONTENDERS:
-        forms.append(_of_unit_length)
-    return forms
-
-
-def _fitted(form: _Form, runs: Sequence[Run]) -> _NumberComparison | None:
+def _fitted(form: Form, runs: Sequence[Run]) -> _NumberComparison | None:
     """A temperature bends a top class's confidence, so rows of one number are scaled first."""
     fitted = _least_squares(_NumberComparison(form), runs)
     for _ in range(6):
@@ -277,7 +188,7 @@ def _least_squares(start: _NumberComparison, runs: Sequence[Run]) -> _NumberComp
             ours, products, theirs = z * z, z * y, y * y
         scale = float(weights @ products / (weights @ ours))
         errors = (theirs - 2 * scale * products + scale**2 * ours).clamp(min=0)
-        typical = float(errors.median() + 1e-12 * theirs.median()) + _TINY
+        typical = float(errors.median() + 1e-12 * theirs.median()) + TINY
         weights = 1 / (errors + typical)
     shared = (float(levels[0]), float(levels[1])) if is_single else None
     return replace(start, scale=max(scale, 0), typical=typical, levels=shared)
@@ -343,7 +254,7 @@ def _choice_comparison(runs: Sequence[Run]) -> tuple[_ChoiceComparison, float]:
     else:
         # Even if no answer differs from the base's, one that nearly tied could have.
         best_two = torch.cat([outputs.topk(2).values for outputs, _ in answered])
-        gaps = (best_two[:, 0] - best_two[:, 1]).nan_to_num(_MASKED, _MASKED).sort().values
+        gaps = (best_two[:, 0] - best_two[:, 1]).nan_to_num(MASKED, MASKED).sort().values
         floor = float(gaps[min(2, len(gaps) - 1)]) / 2 + 1e-6
         # The grid is fixed, since at a tie the gaps are rounding, which a judge cannot repeat.
         first = math.ceil(math.log(floor, _GRID_RATIO))
