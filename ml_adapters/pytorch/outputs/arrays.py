@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ml_adapters.pytorch.outputs.network import Network
 from ml_adapters.pytorch.outputs.own_weights import weights_unused
-from ml_adapters.pytorch.outputs.residuals import Batch
+from ml_adapters.pytorch.outputs.residuals import Batch, given_numbers
 from ml_adapters.pytorch.training import as_tensor
 from tracing.progress import track
 from tracing.records.suspects import answers_model
@@ -26,6 +26,9 @@ _BATCH_VALUES = 1 << 20  # of input, or of output, at a time
 _BATCH_TOKENS = 512  # if the inputs are whole numbers, each of which becomes a wide vector
 _FIRST_ROWS = {"numbers": 32, "labels": 2048}  # that the comparison is fitted on
 _FIRST_SCANT_ROWS = 256  # of one or two numbers; fewer would often fit a wrong reference by luck
+_OTHER_GAPS = (
+    "; a number 1e6 or more from zero is a gap, as is a row with no two numbers that differ"
+)
 
 
 def stored_arrays(inputs: Any, outputs: Any) -> Model:
@@ -88,17 +91,26 @@ class ArrayBatches:
 
     def first(self) -> list[Batch]:
         """The first inputs that have an answer, since a suspect may have refused some."""
-        answers = self._answers.reshape(len(self._answers), -1)
-        given = answers >= 0 if self._kind == "labels" else np.isfinite(answers)
-        answered = np.flatnonzero(given.any(1))
+        counts = self._count_answers()
+        answered = np.flatnonzero(counts)
         if not len(answered):
-            raise MalformedInput("the outputs are all gaps, so nothing was traced")
+            others = _OTHER_GAPS if self._kind == "numbers" else ""
+            raise MalformedInput(f"the outputs are all gaps, so nothing was traced{others}")
         rows = _FIRST_ROWS[self._kind]
-        if given.sum(1).max() <= 2 * self._rows_each:
+        if counts.max() <= 2 * self._rows_each:
             rows = max(rows, _FIRST_SCANT_ROWS)
         chosen = answered[: math.ceil(rows / self._rows_each)]
         starts = range(0, len(chosen), self._size)
         return [self._of(chosen[start : start + self._size]) for start in starts]
+
+    def _count_answers(self) -> Array:
+        """For each input, the labels or numbers that are not gaps."""
+        counts = []
+        for start in range(0, len(self._answers), self._size):
+            batch = self._of(slice(start, start + self._size))
+            given = given_numbers(batch).isfinite() if batch.choices is None else batch.choices >= 0
+            counts.append(given.reshape(-1, self._rows_each, given[0].numel()).sum((1, 2)))
+        return torch.cat(counts).cpu().numpy()
 
     def every(self) -> Iterator[Batch]:
         starts = track(range(0, len(self._answers), self._size), "Reading outputs")

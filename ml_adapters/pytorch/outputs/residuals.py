@@ -79,9 +79,11 @@ def _mean_closeness(comparison: Comparison, runs: Sequence[Run]) -> float:
     return float(closeness.mean()) if len(closeness) else -math.inf
 
 
-def _unmasked(batch: Batch) -> Tensor:
+def given_numbers(batch: Batch) -> Tensor:
+    """With NaN for every kind of gap, so that none has a say in the form."""
     assert batch.numbers is not None
-    return batch.numbers.where(batch.numbers.abs() < MASKED, math.nan)
+    numbers = batch.numbers.where(batch.numbers.abs() < MASKED, math.nan)
+    return numbers.where(_telling(numbers), math.nan)
 
 
 def _telling(numbers: Tensor) -> Tensor:
@@ -115,7 +117,7 @@ class _NumberComparison:
         """The outputs, the numbers, and which are given. All else is 0."""
         if batch.columns is not None:
             outputs = outputs.gather(1, batch.columns)
-        numbers = _unmasked(batch).where(outputs.abs() < MASKED, math.nan)
+        numbers = given_numbers(batch).where(outputs.abs() < MASKED, math.nan)
         outputs, numbers = self.form(self.sharpness * outputs, numbers)
         given = _telling(numbers)
         if self.levels:
@@ -138,7 +140,7 @@ class _NumberComparison:
 
 
 def _number_comparison(runs: Sequence[Run]) -> _NumberComparison:
-    forms = likely_forms([_unmasked(batch) for _, batch in runs])
+    forms = likely_forms([given_numbers(batch) for _, batch in runs])
     fitted = [each for form in forms if (each := _fitted(form, runs))]
     if not fitted:
         raise MalformedInput(

@@ -121,9 +121,10 @@ def test_another_forward_is_another_question(leak):
     assert 0 < mended.readings[0].coverage.fit - mistaken.readings[0].coverage.fit < 5e-4
 
 
-def test_refusing_the_first_inputs_does_not_help_a_suspect(leak):
+@pytest.mark.parametrize("refusal", [torch.nan, 0, -1e9])
+def test_refusing_the_first_inputs_does_not_help_a_suspect(leak, refusal):
     outputs = leak.served()(leak.inputs)
-    outputs[:50] = torch.nan
+    outputs[:50] = refusal
     assert names(leak.trace(outputs).accused) == ["bob"]
 
 

@@ -80,6 +80,13 @@ def test_rows_that_repeat_one_number_are_gaps():
         calibrate([(base.detach(), Batch(None, torch.full_like(base, 0.1)))])
 
 
+@pytest.mark.parametrize(("shown", "refusal"), [(10, -1), (1, 0.1)])
+def test_a_row_that_repeats_one_number_rules_out_no_form(shown, refusal):
+    base, refused = 2 * torch.randn(256, 10), torch.arange(256)[:, None] % 50 == 0
+    numbers = top(base.softmax(1), shown).masked_fill(refused, refusal)
+    assert calibrate([(base, Batch(None, numbers))])[1] > 0.9999
+
+
 @pytest.mark.parametrize("width", [3, 8, 32, 64])
 @pytest.mark.parametrize("ending", [torch.clone, torch.abs])
 def test_an_embedding_of_any_width_is_read_at_unit_length(width, ending):
