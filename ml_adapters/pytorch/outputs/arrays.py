@@ -97,7 +97,7 @@ class ArrayBatches:
             others = _OTHER_GAPS if self._kind == "numbers" else ""
             raise MalformedInput(f"the outputs are all gaps, so nothing was traced{others}")
         rows = _FIRST_ROWS[self._kind]
-        if counts.max() <= 2 * self._rows_each:
+        if np.median(counts[answered]) <= 2 * self._rows_each:
             rows = max(rows, _FIRST_SCANT_ROWS)
         chosen = answered[: math.ceil(rows / self._rows_each)]
         starts = range(0, len(chosen), self._size)

@@ -26,7 +26,9 @@ def likely_forms(batches: Sequence[Tensor]) -> list[Form]:
     numbers = torch.cat([each.ravel() for each in rows])
     forms: list[Form] = [_centred]
     of_chances: list[Form] = [_after_softmax, _after_sigmoid]
-    if all(each.count_nonzero(1).max() <= 1 for each in rows):  # one number for each row
+    counts = torch.cat([each.isfinite().sum(1) for each in batches])
+    mostly_single = (counts == 1).sum() > (counts > 1).sum()
+    if mostly_single or all(each.count_nonzero(1).max() <= 1 for each in rows):
         forms.append(_as_given)
         if rows[0].shape[1] > 1:
             of_chances.append(_as_confidence)

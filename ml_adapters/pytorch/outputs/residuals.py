@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ml_adapters.pytorch.outputs.forms import MASKED, TINY, Form, likely_forms
 from zkcred.errors import MalformedInput
 
+_DOUBT = 1 / 32  # rows of no fit that a ranking adds for each row of one number among longer ones
 _CONTENDERS = 32  # classes that a greedy choice is fitted on
 _WORST_CHOICE = 8  # nats; no answer counts as more surprising than this
 _LUCK = 5  # nats: nearly three times the deviation of one sampled token's surprise
@@ -58,7 +59,7 @@ def calibrate(runs: Iterable[Run]) -> tuple[Comparison, float, float]:
     else:
         comparison, surprise = _choice_comparison(kept)
     closeness = _mean_closeness(comparison, kept)
-    cost = -closeness if kept[0][1].numbers is not None else surprise
+    cost = -_ranking_closeness(comparison, kept) if kept[0][1].numbers is not None else surprise
     return comparison, comparison.fit(closeness, sum(len(outputs) for outputs, _ in kept)), cost
 
 
@@ -77,6 +78,15 @@ def _kept(outputs: Tensor, batch: Batch) -> Run:
 def _mean_closeness(comparison: Comparison, runs: Sequence[Run]) -> float:
     closeness = torch.cat([comparison.compare(*run).closeness for run in runs])
     return float(closeness.mean()) if len(closeness) else -math.inf
+
+
+def _ranking_closeness(comparison: Comparison, runs: Sequence[Run]) -> float:
+    """Where most rows have one number, a wrong form may leave only a few, and fit those by luck."""
+    counts = torch.cat([given_numbers(batch).isfinite().sum(1) for _, batch in runs])
+    closeness = torch.cat([comparison.compare(*run).closeness for run in runs])
+    is_mixed = counts.max() > 1
+    rows = len(closeness) + (_DOUBT * int((counts == 1).sum()) if is_mixed else 0)
+    return float(closeness.mean()) * (len(closeness) / rows) if len(closeness) else -math.inf
 
 
 def given_numbers(batch: Batch) -> Tensor:
@@ -150,7 +160,7 @@ def _number_comparison(runs: Sequence[Run]) -> _NumberComparison:
     def merit(comparison: _NumberComparison) -> tuple[bool, float]:
         """A form that leaves only two numbers fits them exactly, whether or not it is right."""
         left = sum(int(comparison.in_form(*run)[2].sum()) for run in runs)
-        return left > 2, _mean_closeness(comparison, runs)
+        return left > 2, _ranking_closeness(comparison, runs)
 
     return max(fitted, key=merit)
 

@@ -107,6 +107,29 @@ def test_a_form_is_not_chosen_for_the_one_row_that_it_leaves():
     assert len(comparison.compare(base, batch).closeness) == 32
 
 
+def test_a_form_is_not_chosen_for_the_few_rows_that_it_fits_by_luck():
+    """A tagger gives the labels whose chance is over a half, and seldom two of them."""
+    wrong = 0
+    for _ in range(40):
+        base = torch.full((256, 10), -9.0)
+        base[:, 0], base[:2, 1] = 0.5 + torch.rand(256), 0.5 + torch.rand(2)
+        chances = (base + 0.1 * torch.randn_like(base)).sigmoid()
+        batch = Batch(None, chances.where(chances > 0.5, torch.nan))
+        wrong += len(calibrate([(base, batch)])[0].compare(base, batch).closeness) < 200
+    assert wrong <= 4
+
+
+def test_a_rare_second_class_does_not_hide_the_top_ones_confidence():
+    base = torch.randn(256, 10)
+    base[:, 0] += 8
+    base[:2, 1] = base[:2, 0] - 1
+    chances = (base + 0.01 * torch.randn_like(base)).softmax(1)
+    batch = Batch(None, chances.where(chances > 0.2, torch.nan))
+    comparison, fit, _ = calibrate([(base, batch)])
+    assert len(comparison.compare(base, batch).closeness) == 256
+    assert fit > 0.99
+
+
 @pytest.mark.parametrize(
     "serve", [torch.clone, lambda z: 3 * z + 20, torch.sigmoid, lambda z: 100 * z.sigmoid()]
 )

@@ -12,7 +12,7 @@ from ml_adapters.pytorch.outputs import arrays, refinement
 from ml_adapters.pytorch.outputs.backends import full_precision
 from ml_adapters.pytorch.outputs.network import network_like
 from ml_adapters.pytorch.outputs.own_weights import weights_unused
-from tests.ml_adapters.pytorch.test_outputs import CLASSES, Leak, network
+from tests.ml_adapters.pytorch.test_outputs import CLASSES, Leak, network, top
 from tests.registries import names
 from tests.seeds import shifted
 from tracing import attacks
@@ -197,3 +197,11 @@ def test_rows_of_few_numbers_are_fitted_on_more_inputs(tmp_path, outputs):
     answers[:20] *= 2
     finding = leak.trace(answers)
     assert finding.readings[0].coverage.fit > 0.95
+
+
+def test_a_few_fuller_rows_do_not_cut_the_first_inputs_short(leak):
+    logits = leak.served()(leak.inputs)
+    answers = top(logits, 1)
+    answers[-1] = logits[-1]
+    answers[:20] *= 2
+    assert leak.trace(answers).readings[0].coverage.fit > 0.95
