@@ -28,9 +28,10 @@ def _in_python(out: Handout, url: str, answers: str, tokens: int) -> Mapping[str
         llm.trace_endpoint(registry, url, release="v1", **asking)
     with clock("trace --transcript"):
         finding = llm.trace_transcript(registry, transcript, budget=_OTHER_BUDGET)
-    registry.evidence(finding.case, out.scratch / "evidence")
-    with clock("judge"):
-        llm.judge(out.scratch / "evidence", head=registry.head())
+    if finding.accused:
+        registry.evidence(finding.case, out.scratch / "evidence")
+        with clock("judge"):
+            llm.judge(out.scratch / "evidence", head=registry.head())
     with clock("audit --tokens"):
         llm.forecast_tokens(out.release, out.release.layout)
     return clock.least
@@ -53,9 +54,10 @@ def _measure(size: str) -> Iterator[Row]:
         file = to_served_gguf(out.copy(RECIPIENTS[0]), folder, out.scratch / "F16.gguf")
         with served(file) as url:
             python = _in_python(out, url, *_SIZES[size])
-            for step, words in _commands(out, url, *_SIZES[size]).items():
-                used, _ = watched_python("-m", "zkcred_cli", *words)
-                times = {"Python": python[step], "command": used["wall s"]}
+            commands = _commands(out, url, *_SIZES[size])
+            for step, seconds in python.items():
+                used, _ = watched_python("-m", "zkcred_cli", *commands[step])
+                times = {"Python": seconds, "command": used["wall s"]}
                 yield {"answers": size, "step": step} | times | {"peak MB": used["peak MB"]}
 
 

@@ -9,7 +9,6 @@ from tempfile import TemporaryDirectory
 
 import tracing
 from benchmarks.harness import Row
-from tracing.records import Issued
 from tracing.registry.release import Release
 from zkcred.arrays import Model
 from zkcred.errors import UnsupportedModel
@@ -67,7 +66,7 @@ def handout(
         # Issuing would log the same records, after marking gigabytes that nobody looks at.
         with registry._store.writing() as log:
             for name in RECIPIENTS:
-                log.append(Issued(release.name, name))
+                release._log_issue(log, log.recipient(name))
         yield Handout(registry, release, Path(scratch))
 
 
