@@ -15,10 +15,10 @@ from tracing.models import TensorSpec
 from zkcred.arrays import Array
 from zkcred.outputs import naming
 
-# Below this, one read costs less than the page faults and the call that undoes them.
-_SMALLEST_MAPPED = 1 << 18
 # A fault maps its neighbours too, up to a huge page's worth, so those are given back as well.
 _FAULT_SPAN = 2 << 20
+# Below this, one read costs less than the page faults, and than undoing those of the neighbours.
+_SMALLEST_MAPPED = _FAULT_SPAN
 
 
 class MappedFile:
