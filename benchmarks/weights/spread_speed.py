@@ -40,6 +40,8 @@ MODELS: dict[str, Callable[[], Model]] = {
     "DistilBERT": partial(from_hub, "distilbert/distilbert-base-uncased"),
     "SmolLM2-135M, bf16": partial(from_hub, "HuggingFaceTB/SmolLM2-135M"),
     "ViT-B/16": partial(from_hub, pretrained.VIT),
+    "DINOv2-small": partial(from_hub, "facebook/dinov2-small"),
+    "FLAN-T5-small": partial(from_hub, "google/flan-t5-small"),
     "one tensor, 8192 x 8192": partial(synthetic, 1, (8192, 8192), np.float32),
     "4,000 tensors, 32 x 32": partial(synthetic, 4000, (32, 32), np.float32),
 }
