@@ -1,5 +1,6 @@
 import os
 import tempfile
+from unittest import mock
 
 import ml_dtypes  # noqa: F401  (lets any test name bfloat16)
 import pytest
@@ -42,3 +43,10 @@ def bookmarks(monkeypatch):
     with tempfile.TemporaryDirectory() as folder:
         monkeypatch.setenv(FOLDER_VARIABLE, folder)
         yield folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _mapped_small_tensors():
+    """The tests' models are small, and would otherwise never be mapped as real ones are."""
+    with mock.patch("tracing.formats.mapped_file._SMALLEST_MAPPED", 1 << 18):
+        yield
