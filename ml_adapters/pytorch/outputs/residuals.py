@@ -58,9 +58,9 @@ def calibrate(runs: Iterable[Run]) -> tuple[Comparison, float, float]:
         comparison: Comparison = _number_comparison(kept)
     else:
         comparison, surprise = _choice_comparison(kept)
-    closeness = _mean_closeness(comparison, kept)
-    cost = -_ranking_closeness(comparison, kept) if kept[0][1].numbers is not None else surprise
-    return comparison, comparison.fit(closeness, sum(len(outputs) for outputs, _ in kept)), cost
+    closeness, rows = _closeness(comparison, kept), sum(len(outputs) for outputs, _ in kept)
+    cost = -_ranking(closeness, kept) if kept[0][1].numbers is not None else surprise
+    return comparison, comparison.fit(_mean(closeness), rows), cost
 
 
 def _kept(outputs: Tensor, batch: Batch) -> Run:
@@ -75,18 +75,20 @@ def _kept(outputs: Tensor, batch: Batch) -> Run:
     return contenders, Batch(batch.run, choices=batch.choices.clamp(max=0))
 
 
-def _mean_closeness(comparison: Comparison, runs: Sequence[Run]) -> float:
-    closeness = torch.cat([comparison.compare(*run).closeness for run in runs])
+def _closeness(comparison: Comparison, runs: Sequence[Run]) -> Tensor:
+    return torch.cat([comparison.compare(*run).closeness for run in runs])
+
+
+def _mean(closeness: Tensor) -> float:
     return float(closeness.mean()) if len(closeness) else -math.inf
 
 
-def _ranking_closeness(comparison: Comparison, runs: Sequence[Run]) -> float:
+def _ranking(closeness: Tensor, runs: Sequence[Run]) -> float:
     """Where most rows have one number, a wrong form may leave only a few, and fit those by luck."""
     counts = torch.cat([given_numbers(batch).isfinite().sum(1) for _, batch in runs])
-    closeness = torch.cat([comparison.compare(*run).closeness for run in runs])
     is_mixed = counts.max() > 1
     rows = len(closeness) + (_DOUBT * int((counts == 1).sum()) if is_mixed else 0)
-    return float(closeness.mean()) * (len(closeness) / rows) if len(closeness) else -math.inf
+    return _mean(closeness) * (len(closeness) / rows) if len(closeness) else -math.inf
 
 
 def given_numbers(batch: Batch) -> Tensor:
@@ -160,7 +162,7 @@ def _number_comparison(runs: Sequence[Run]) -> _NumberComparison:
     def merit(comparison: _NumberComparison) -> tuple[bool, float]:
         """A form that leaves only two numbers fits them exactly, whether or not it is right."""
         left = sum(int(comparison.in_form(*run)[2].sum()) for run in runs)
-        return left > 2, _ranking_closeness(comparison, runs)
+        return left > 2, _ranking(_closeness(comparison, runs), runs)
 
     return max(fitted, key=merit)
 
