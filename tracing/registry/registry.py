@@ -10,25 +10,26 @@ import zkcred
 from tracing import records
 from tracing.budget import DEFAULT_TOTAL, BudgetLike, format_budget, parse_budget, parse_spent
 from tracing.carriers.catalogue import spread_plan
-from tracing.carriers.interface import Observed, Plan
+from tracing.carriers.interface import Plan
 from tracing.codes import Scheme, require_capacity
 from tracing.formats import Layout, ModelFile
 from tracing.planner import plan_scheme
 from tracing.records.finding import NOT_ALL_READ, Finding
 from tracing.records.receipts import Receipt, parse_head
-from tracing.records.suspects import Answers, Transcript, probes_digest, suspect_model
-from tracing.registry import status
+from tracing.records.suspects import Answers, Transcript, suspect_model
+from tracing.registry import enrolment, status
 from tracing.registry.cases import shown_finding
 from tracing.registry.filing import file_receipt
 from tracing.registry.log import Log, Recipient
-from tracing.registry.names import clean_name, name_key, require_unmistakable
+from tracing.registry.names import clean_name, name_key
 from tracing.registry.parents import ask_for_parent
+from tracing.registry.probing import draw_probes
 from tracing.registry.refusals import screen
 from tracing.registry.release import Release
 from tracing.registry.releasing import make_release
 from tracing.registry.store import Store
 from zkcred.arrays import Array, ModelLike, as_model
-from zkcred.errors import MalformedInput, UnsupportedModel
+from zkcred.errors import MalformedInput
 from zkcred.outputs import PathLike
 
 _LEAST_CAPACITY = 1000
@@ -132,43 +133,18 @@ class Registry:
 
     def enroll_many(self, entries: Iterable[str | tuple[str, zkcred.PublicKey | None]]) -> None:
         """Add all of the names, or pairs of a name and a public key, or else none of them."""
-        if isinstance(entries, str):
-            raise MalformedInput("enroll_many takes a list of names; for one name, call enroll")
-        pairs = ((entry, None) if isinstance(entry, str) else entry for entry in entries)
-        recipients = [(clean_name(name), _key_text(key)) for name, key in pairs]
-        if not recipients:
-            raise MalformedInput("there is nobody to enroll; give at least one name")
-        with self._store.writing() as log:
-            require_unmistakable(
-                [name for name, _ in recipients],
-                enrolled_ascii=log.names(in_ascii=True),
-                enrolled_other=log.names(in_ascii=False),
-            )
-            log.append(records.Enrolled(recipients))
+        enrolment.enroll(self._store, entries)
 
     def revoke(self, name: str) -> None:
         """Stop new copies and logins. The copies that it has stay traceable."""
-        with self._store.writing() as log:
-            recipient = log.recipient(name)
-            if not recipient.revoked:
-                log.append(records.Revoked(recipient.name))
+        enrolment.revoke(self._store, name)
 
     def rekey(self, name: str, public_key: zkcred.PublicKey) -> None:
         """Give a recipient a new key, or its first. Its rows and its earlier receipts stay its own.
 
         Another person needs another name: under this one, it would answer for the earlier copies.
         """
-        key = _key_text(public_key)
-        if key is None:
-            raise MalformedInput("rekey needs a public key; to stop logins, revoke the recipient")
-        with self._store.writing() as log:
-            recipient, holder = log.recipient(name), log.find("public_key", key)
-            if holder is None:
-                log.append(records.Rekeyed(recipient.name, recipient.public_key, key))
-            elif holder != recipient:
-                raise MalformedInput(
-                    f"this is the public key of {holder.name!r}; each needs its own"
-                )
+        enrolment.rekey(self._store, name, public_key)
 
     def recipients(self) -> list[Recipient]:
         with self._store.reading() as log:
@@ -181,7 +157,7 @@ class Registry:
     def recipient_for(self, public_key: zkcred.PublicKey) -> Recipient | None:
         """Who may log in with this key: nobody, if it is unknown or revoked."""
         with self._store.reading() as log:
-            recipient = log.find("public_key", _key_text(public_key))
+            recipient = log.find("public_key", enrolment.key_text(public_key))
         return None if recipient is None or recipient.revoked else recipient
 
     def choose_capacity(self, capacity: int | None = None) -> int:
@@ -307,25 +283,7 @@ class Registry:
         self, release: str, *, count: int, labels: bool = False, kind: str | None = None
     ) -> Array:
         """Inputs to put to a suspect. They are logged, which fixes their number beforehand."""
-        source = self.get_release(release)
-        carriers = dict(source.probed_carriers())
-        if kind:
-            source.carrier_terms(kind)  # refuses a carrier that the release lacks
-            carriers = {kind: carriers[kind]} if kind in carriers else {}
-        if not carriers:
-            raise UnsupportedModel(
-                f"{source.name} has no carrier that shows in a model's answers; "
-                "make the release with ml_adapters.pytorch.release"
-            )
-        # Few suspects show their features, so such a carrier is probed only for want of another.
-        kind = min(carriers, key=lambda each: Observed.FEATURES in carriers[each].observes)
-        probes = carriers[kind].probes(count, carriers[kind].answer_kind(labels=labels))
-        record = records.Probed(source.name, kind, count, labels, probes_digest(probes))
-        with self._store.writing() as log:
-            logged = [(each.release, each.digest) for each in log.all(records.Probed)]
-            if (source.name, record.digest) not in logged:
-                log.append(record)
-        return probes
+        return draw_probes(self._store, self.get_release(release), count, labels, kind)
 
     def trace(
         self,
@@ -399,12 +357,6 @@ class Registry:
         unread = tuple(line for line in case.cautions if line.startswith(NOT_ALL_READ))
         shown = replace(current, suspect=case.suspect, cautions=current.cautions + unread)
         return render(shown, self.status())
-
-
-def _key_text(key: zkcred.PublicKey | None) -> str | None:
-    if key is not None and not isinstance(key, zkcred.PublicKey):
-        raise MalformedInput(f"a public key is a zkcred.PublicKey, not a {type(key).__name__}")
-    return None if key is None else str(key)
 
 
 def _texts(given: str | Iterable[str]) -> list[str]:

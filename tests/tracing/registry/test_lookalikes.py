@@ -73,7 +73,7 @@ def test_another_spelling_of_an_enrolled_name_is_still_a_duplicate(empty):
 def test_lookalikes_that_are_already_enrolled_are_still_served_and_traced(empty, monkeypatch):
     names = ["alice", "\u0430lice", "\u3164"]
     with monkeypatch.context() as unchecked:
-        unchecked.setattr("tracing.registry.registry.require_unmistakable", lambda *_, **__: None)
+        unchecked.setattr("tracing.registry.enrolment.require_unmistakable", lambda *_, **__: None)
         empty.enroll_many(names)
     empty.enroll("Zoë")
     empty.verify()
